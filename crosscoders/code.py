@@ -1,0 +1,160 @@
+"""The sparse code: a batch top-k dictionary trained on the sketch.
+
+Gradients are written out so that everything after the encoder touches only the active entries.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, vstack
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from crosscoders.source import cut_spans
+from crosscoders.sparse import Pattern
+from crosscoders.workspace import Workspace, take_rows
+
+_LEARNING_RATE = 0.05
+_WARM_UP, _DECAY, _REVIVE_UNTIL = 0.02, 0.5, 0.7
+_REVIVALS = 20
+_REFINEMENTS = 4
+_ENCODE_NUMBERS = 2**22
+DUPLICATE_COSINE = 0.9
+
+
+@dataclass(frozen=True)
+class Coder:
+    """A dictionary in the sketch's space, which it first divides by `scale`."""
+
+    encoder: Tensor
+    encoder_bias: Tensor
+    decoder: Tensor
+    decoder_bias: Tensor
+    scale: float
+
+    def scores(self, inputs: Tensor, fast: torch.dtype) -> Tensor:
+        return (inputs.to(fast) @ self.encoder.to(fast).T).float().add_(self.encoder_bias)
+
+    def error(self, inputs: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
+        return pattern.times(values, self.decoder).add_(self.decoder_bias).sub_(inputs)
+
+
+def train_coder(
+    sketch: Tensor,
+    rows: Tensor,
+    features: int,
+    active: int,
+    steps: int,
+    generator: torch.Generator,
+    workspace: Workspace,
+) -> tuple[Coder, float]:
+    """Train on the given rows. Also returns the score above which `active` features fire per token."""
+    device, fast = workspace.device, workspace.fast_type
+    batch = min(max(features, 1024), 4096)
+
+    def draw(count: int) -> Tensor:
+        return take_rows(sketch, rows[torch.randint(len(rows), (count,), generator=generator)], device)
+
+    coder = _initial_coder(draw(max(features, batch)), features, active, generator)
+    parameters = [coder.encoder, coder.encoder_bias, coder.decoder, coder.decoder_bias]
+    optimiser = torch.optim.Adam(parameters, betas=(0.9, 0.99), eps=1e-12, fused=True)
+    firings = torch.zeros(features, device=device)
+    threshold = 0.0
+    for step in workspace.progress(range(1, steps + 1), "Learning the code"):
+        inputs = draw(batch).div_(coder.scale)
+        pattern, values, threshold = _batch_top_k(coder.scores(inputs, fast), active, threshold)
+        error = coder.error(inputs, pattern, values)
+        firings += _set_gradients(coder, inputs, error, pattern, values)
+        schedule = min(step / steps / _WARM_UP, 1.0, (1 - (step - 1) / steps) / _DECAY)
+        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * schedule / sketch.shape[1] ** 0.5
+        optimiser.step()
+        normalize(coder.decoder, dim=1, out=coder.decoder)
+        if step % max(steps // _REVIVALS, 50) == 0 and step < _REVIVE_UNTIL * steps:
+            _revive(coder, firings, error, generator)
+            firings.zero_()
+    cuts = [_batch_top_k(coder.scores(draw(batch) / coder.scale, fast), active, threshold)[2] for _ in range(32)]
+    return coder, float(np.mean(cuts))
+
+
+def _initial_coder(sample: Tensor, features: int, active: int, generator: torch.Generator) -> Coder:
+    """Start each feature near a token, with an encoder weak enough that the active ones do not overshoot."""
+    noise = torch.randn(features, sample.shape[1], generator=generator).to(sample.device)
+    decoder = normalize(normalize(sample[:features], dim=1) + normalize(noise, dim=1), dim=1)
+    return Coder(
+        encoder=decoder / active**0.5,
+        encoder_bias=torch.zeros(features, device=sample.device),
+        decoder=decoder,
+        decoder_bias=torch.zeros_like(sample[0]),
+        scale=float(sample.square().sum(1).mean().sqrt()),
+    )
+
+
+def _batch_top_k(scores: Tensor, active: int, hint: float) -> tuple[Pattern, Tensor, float]:
+    """The batch's largest positive scores. The last batch's threshold spares sorting nearly all of them."""
+    wanted, flat = active * len(scores), scores.flatten()
+    places = (flat > 0.85 * hint).nonzero()[:, 0]
+    if len(places) < wanted:
+        places = (flat > 0).nonzero()[:, 0]
+    values, threshold = flat[places], 0.0
+    if len(places) > wanted:
+        threshold = float(values.topk(wanted + 1, sorted=False).values.min())
+        places = places[values > threshold]
+    width = scores.shape[1]
+    return Pattern.of(places // width, places % width, len(scores)), flat[places], threshold
+
+
+def _set_gradients(coder: Coder, inputs: Tensor, error: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
+    """Of half the summed squared error. Returns how often each feature fired."""
+    by_feature, order = pattern.transposed(len(coder.decoder))
+    value_gradient = pattern.sample(error, coder.decoder)[order]
+    decoder_gradient = by_feature.times(values[order], error)
+    along = torch.linalg.vecdot(decoder_gradient, coder.decoder)
+    coder.decoder.grad = decoder_gradient.addcmul_(along[:, None], coder.decoder, value=-1)
+    coder.decoder_bias.grad = error.sum(0)
+    coder.encoder.grad = by_feature.times(value_gradient, inputs)
+    coder.encoder_bias.grad = by_feature.times(value_gradient, torch.ones_like(inputs[:, :1]))[:, 0]
+    return by_feature.offsets.diff()
+
+
+def _revive(coder: Coder, firings: Tensor, error: Tensor, generator: torch.Generator) -> None:
+    """Point features that have stopped firing, or that copy another, at what is worst explained."""
+    similar = (coder.decoder @ coder.decoder.T > DUPLICATE_COSINE).fill_diagonal_(False)
+    redundant = (similar & (firings[:, None] < firings)).any(1)
+    spare = ((firings < 0.005 * firings.mean()) | redundant).nonzero()[:, 0][: len(error)]
+    if len(spare) == 0:
+        return
+    weights = error.square().sum(1).square().cpu() + 1e-30
+    worst = torch.multinomial(weights, len(spare), generator=generator).to(error.device)
+    coder.decoder[spare] = normalize(-error[worst], dim=1)
+    coder.encoder[spare] = coder.decoder[spare] * coder.encoder.norm(dim=1).median()
+    coder.encoder_bias[spare] = 0
+
+
+def encode(coder: Coder, threshold: float, sketch: Tensor, keep: Tensor, workspace: Workspace) -> csr_array:
+    """The [token, feature] code, with empty rows for the tokens not kept."""
+    features = len(coder.decoder)
+    blocks = []
+    for span in cut_spans(len(sketch), max(_ENCODE_NUMBERS // features, 4096)):
+        inputs = sketch[span].to(workspace.device) / coder.scale
+        scores = coder.scores(inputs, workspace.fast_type)
+        firing = (scores > threshold) & keep[span, None].to(workspace.device)
+        rows, columns = firing.nonzero().T.contiguous()
+        pattern = Pattern.of(rows, columns, len(inputs))
+        values = _refine(coder, inputs, pattern, scores[rows, columns])
+        arrays = values, columns.int(), pattern.offsets.int()
+        blocks.append(csr_array(tuple(a.cpu().numpy() for a in arrays), shape=(len(inputs), features)))
+    codes = vstack(blocks, format="csr")
+    codes.eliminate_zeros()
+    return codes
+
+
+def _refine(coder: Coder, inputs: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
+    """The encoder picks the features; projected steepest descent brings their values nearer least squares."""
+    for _ in range(_REFINEMENTS):
+        gradient = pattern.sample(coder.error(inputs, pattern, values), coder.decoder)
+        gradient *= (values > 0) | (gradient < 0)
+        slope = pattern.times(gradient.square(), torch.ones_like(coder.decoder[:, :1]))[:, 0]
+        curvature = pattern.times(gradient, coder.decoder).square_().sum(1)
+        values = (values - gradient * (slope / curvature.clamp_min(1e-20))[pattern.rows]).clamp_min_(0)
+    return values

@@ -1,0 +1,52 @@
+"""Decoders in closed form: given the code, they are a ridge regression."""
+
+import torch
+from torch import Tensor
+
+from crosscoders.folds import FOLDS, HELD_OUT
+from crosscoders.moments import FoldedCode
+
+_RIDGE = 1e-3
+
+
+class Regression:
+    """The normal equations of one code, inverted once for all checkpoints."""
+
+    def __init__(self, code: FoldedCode) -> None:
+        self.code = code
+        self.layout = code.source.layout
+        self._gram = code.gram[:FOLDS].sum(0)
+        diagonal = self._gram.diagonal()
+        diagonal += torch.where(diagonal > 0, _RIDGE * diagonal, 1)
+        self._inverse = _invert(self._gram)
+        self._inverses_without = [_invert(self._gram - gram) for gram in code.gram[:FOLDS]]
+
+    def solve(self, cross: Tensor) -> Tensor:
+        """[feature, width] decoders from the training tokens' AᵀR."""
+        return self._inverse @ cross
+
+    def solve_without_each_fold(self, cross_by_fold: Tensor) -> Tensor:
+        """[fold, feature, width]"""
+        cross = cross_by_fold[:FOLDS].sum(0)
+        decoders = torch.empty_like(cross_by_fold[:FOLDS])
+        for fold, inverse in enumerate(self._inverses_without):
+            torch.mm(inverse, cross - cross_by_fold[fold], out=decoders[fold])
+        return decoders
+
+    def solve_masked(self, cross: Tensor, mask: Tensor) -> Tensor:
+        """As `solve`, with each component using only its features in the [component, feature] mask."""
+        decoders = torch.zeros_like(cross)
+        for columns, held in zip(self.layout.columns, mask.to(cross.device), strict=True):
+            support = held.nonzero()[:, 0]
+            factor = torch.linalg.cholesky(self._gram[support[:, None], support].double())
+            decoders[support, columns] = torch.cholesky_solve(cross[support, columns].double(), factor).float()
+        return decoders
+
+    def held_out_error(self, decoders: Tensor, cross: Tensor, energy: Tensor) -> Tensor:
+        """[component] squared error, from the held-out tokens' AᵀR and Σ‖r‖²."""
+        change = (decoders * (self.code.gram[HELD_OUT] @ decoders - 2 * cross)).sum(0)
+        return (energy + self.layout.total(change)).clamp_min(0)
+
+
+def _invert(gram: Tensor) -> Tensor:
+    return torch.cholesky_inverse(torch.linalg.cholesky(gram.double())).float()

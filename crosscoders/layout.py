@@ -1,0 +1,77 @@
+"""Which columns of a checkpoint's activations belong to which component."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+_NAME = re.compile(r"L(\d+)\.(H|MLP|RESID)(\d*)")
+_KINDS = {"H": "head", "MLP": "mlp", "RESID": "residual"}
+
+
+class InputError(ValueError):
+    """What the caller supplied cannot be used. The message names the cause."""
+
+
+@dataclass(frozen=True)
+class Component:
+    name: str
+    layer: int
+    kind: str
+    index: int
+    width: int
+
+    @classmethod
+    def named(cls, name: str, width: int) -> "Component":
+        match = _NAME.fullmatch(name)
+        if match is None:
+            raise InputError(f"{name!r} is not a component name such as L3.H1, L3.MLP, L3.MLP2 or L3.RESID")
+        return cls(name, int(match[1]), _KINDS[match[2]], int(match[3] or 0), width)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Components side by side, in order of layer, kind and index."""
+
+    components: tuple[Component, ...]
+
+    @classmethod
+    def of(cls, widths: Mapping[str, int]) -> "Layout":
+        components = (Component.named(name, width) for name, width in widths.items())
+        return cls(tuple(sorted(components, key=lambda c: (c.layer, c.kind, c.index, c.name))))
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [component.name for component in self.components]
+
+    @cached_property
+    def widths(self) -> Tensor:
+        return torch.tensor([component.width for component in self.components])
+
+    @cached_property
+    def width(self) -> int:
+        return sum(component.width for component in self.components)
+
+    @cached_property
+    def columns(self) -> list[slice]:
+        ends = accumulate(component.width for component in self.components)
+        return [slice(end - c.width, end) for c, end in zip(self.components, ends, strict=True)]
+
+    @cached_property
+    def _membership(self) -> dict[tuple[torch.device, torch.dtype], Tensor]:
+        return {}
+
+    def total(self, values: Tensor) -> Tensor:
+        """Sum [..., width] within each component, giving [..., component]."""
+        key = values.device, values.dtype
+        if key not in self._membership:
+            self._membership[key] = self.spread(torch.eye(len(self.components))).T.contiguous().to(values)
+        return values @ self._membership[key]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Repeat [..., component] over each component's columns, giving [..., width]."""
+        return values.repeat_interleave(self.widths.to(values.device), dim=-1)

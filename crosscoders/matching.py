@@ -1,0 +1,13 @@
+"""Comparing two codes of the same tokens."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+
+def code_correlation(first: csr_array | np.ndarray, second: csr_array | np.ndarray) -> np.ndarray:
+    """[feature of the first, feature of the second]. A feature that never varies correlates with nothing."""
+    codes = [csr_array(each, dtype=np.float64) for each in (first, second)]
+    means = [each.mean(axis=0) for each in codes]
+    spreads = [np.sqrt((c.power(2).mean(axis=0) - m**2).clip(0)) for c, m in zip(codes, means, strict=True)]
+    covariance = (codes[0].T @ codes[1]).toarray() / first.shape[0] - np.outer(*means)
+    return covariance / np.outer(*spreads).clip(1e-30)

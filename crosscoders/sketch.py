@@ -1,0 +1,106 @@
+"""The leading principal directions of the anchor checkpoints' stacked activations."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from crosscoders.source import Source
+from crosscoders.survey import Survey, reciprocal
+from crosscoders.workspace import Workspace
+
+_SAMPLE_PER_RANK = 32
+_POOL_PER_SAMPLE = 8
+_OVERSAMPLING = 1.25
+_POWER_ITERATIONS = 1
+
+
+def spread_evenly(count: int, wanted: int) -> list[int]:
+    """At most `wanted` indices below `count`, evenly spaced and ending on the last."""
+    return sorted(set(torch.linspace(count - 1, 0, min(count, wanted)).round().long().tolist()))
+
+
+def sketch(
+    source: Source,
+    anchors: Mapping[int, Survey],
+    training: Tensor,
+    rank: int,
+    generator: torch.Generator,
+    workspace: Workspace,
+) -> Tensor:
+    """Every token's [token, rank] coordinates. One checkpoint is read at a time."""
+    sample = _sample(source, anchors, training, _SAMPLE_PER_RANK * rank, generator, workspace)
+    bases = _principal_directions(sample, rank, generator, workspace)
+    del sample
+    projected = workspace.zeros(len(training), bases[0].shape[1])
+    for index, checkpoint in enumerate(workspace.progress(list(anchors), "Sketching")):
+        basis = bases[index].to(workspace.device, workspace.fast_type)
+        for span, chunk in _scaled(source, checkpoint, anchors[checkpoint], source.spans, workspace):
+            projected[span] += (chunk @ basis).to(projected.device)
+    return projected
+
+
+def _scaled(
+    source: Source, checkpoint: int, survey: Survey, spans: Sequence[slice], workspace: Workspace
+) -> Iterator[tuple[slice, Tensor]]:
+    mean = survey.mean.to(workspace.device)
+    factor = source.layout.spread(reciprocal(survey.scale)).to(workspace.device)
+    for span, chunk in zip(spans, source.read(checkpoint, spans), strict=True):
+        yield span, chunk.to(workspace.device).sub_(mean).mul_(factor).to(workspace.fast_type)
+
+
+def _sample(
+    source: Source,
+    anchors: Mapping[int, Survey],
+    training: Tensor,
+    size: int,
+    generator: torch.Generator,
+    workspace: Workspace,
+) -> Tensor:
+    """[anchor, token, width] on random training tokens, from only as many spans as give a varied pool."""
+    spans = [span for span in source.spans if training[span].any()]
+    wanted = math.ceil(len(spans) * _POOL_PER_SAMPLE * size / int(training.sum()))
+    spans = [spans[index] for index in spread_evenly(len(spans), wanted)]
+    pool = torch.cat([training[span].nonzero()[:, 0] + span.start for span in spans])
+    chosen = torch.zeros_like(training)
+    chosen[pool[torch.randperm(len(pool), generator=generator)[:size]]] = True
+    sample = workspace.zeros(len(anchors), int(chosen.sum()), source.layout.width, dtype=workspace.fast_type)
+    for index, checkpoint in enumerate(workspace.progress(list(anchors), "Sampling")):
+        chunks = _scaled(source, checkpoint, anchors[checkpoint], spans, workspace)
+        sample[index] = torch.cat([chunk[chosen[span].to(chunk.device)] for span, chunk in chunks])
+    return sample
+
+
+def _principal_directions(sample: Tensor, rank: int, generator: torch.Generator, workspace: Workspace) -> Tensor:
+    """Randomised subspace iteration, an anchor at a time. Gives [anchor, width, rank]."""
+    anchors, tokens, width = sample.shape
+    device, fast = workspace.device, workspace.fast_type
+    size = min(int(rank * _OVERSAMPLING), tokens, anchors * width)
+
+    def to_features(scores: Tensor) -> Iterator[Tensor]:
+        scores = scores.to(fast)
+        return (block.to(device).T @ scores for block in sample)
+
+    scores = torch.randn(tokens, size, generator=generator).to(device)
+    for _ in range(_POWER_ITERATIONS + 1):
+        following = torch.zeros_like(scores)
+        for block, directions in zip(sample, to_features(scores), strict=True):
+            following += block.to(device) @ directions
+        scores = following @ _whitener(following.T @ following)
+    directions = workspace.zeros(anchors, width, scores.shape[1])
+    gram = torch.zeros(scores.shape[1], scores.shape[1], device=device)
+    for index, block in enumerate(to_features(scores)):
+        directions[index] = block
+        gram += block.float().T @ block.float()
+    leading = _whitener(gram)[:, :rank]
+    for block in directions:
+        block[:, : leading.shape[1]] = block.to(device) @ leading
+    return directions[..., : leading.shape[1]]
+
+
+def _whitener(gram: Tensor) -> Tensor:
+    """What makes orthonormal the columns that have this Gram matrix: strongest first, null ones dropped."""
+    values, vectors = torch.linalg.eigh(gram.double())
+    real = values > 1e-7 * values[-1]
+    return (vectors[:, real] / values[real].sqrt()).flip(1).float()

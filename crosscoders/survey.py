@@ -1,0 +1,67 @@
+"""One look at a checkpoint alone: its mean, its scale, and its attention sinks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from crosscoders.layout import InputError, Layout
+
+_SINK_NORM = 8.0
+_ROUNDING_VARIANCE = 1e-10
+
+
+@dataclass(frozen=True)
+class Survey:
+    mean: Tensor
+    """[width]"""
+    scale: Tensor
+    """[component]: the standard deviation per dimension, and 0 for a constant component."""
+    sinks: Tensor
+    """[token], true on outliers."""
+
+
+def survey(chunks: Iterable[tuple[slice, Tensor]], layout: Layout, usable: Tensor, name: str) -> Survey:
+    """Summarise the usable tokens of one checkpoint's (span, activations) pairs."""
+    sinks = torch.zeros_like(usable)
+    counts, means, squares = [], [], []
+    for span, chunk in chunks:
+        keep = usable[span].to(chunk.device)
+        if not keep.any():
+            continue
+        energy = layout.total(chunk.square())
+        if not energy.isfinite().all():
+            raise InputError(f"the activations of {name} hold NaN or infinite values")
+        outlying = _find_sinks(energy, layout, keep)
+        sinks[span] = outlying.cpu()
+        weight = (keep & ~outlying).float()
+        mean = weight @ chunk / weight.sum().clamp_min(1)
+        counts.append(weight.sum())
+        means.append(mean)
+        squares.append(weight @ chunk.sub_(mean).square_())
+    if not counts:
+        raise InputError("no token is usable")
+    count, span_means = torch.stack(counts).double(), torch.stack(means).double()
+    mean = count @ span_means / count.sum()
+    square = torch.stack(squares).double().sum(0) + count @ (span_means - mean).square()
+    variance = layout.total(square / count.sum())
+    variance *= variance > _ROUNDING_VARIANCE * layout.total(mean.square())
+    return Survey(mean.float().cpu(), (variance.cpu() / layout.widths).sqrt().float(), sinks)
+
+
+def _find_sinks(energy: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+    """Tokens on which one layer writes far more than it usually does, and more than all layers usually do.
+
+    Whole layers are judged because a single head may rightly be silent on most tokens.
+    """
+    layers = torch.tensor([component.layer for component in layout.components], device=energy.device)
+    by_layer = energy @ (layers[:, None] == layers.unique()).float()
+    usual = by_layer[keep]
+    limit = torch.maximum(_SINK_NORM**2 * usual.median(0).values, usual.sum(1).median())
+    return keep & ((by_layer > limit) & (limit > 0)).any(1)
+
+
+def reciprocal(values: Tensor) -> Tensor:
+    """1/x, and 0 where x is 0, so that what never varies holds nothing."""
+    return torch.where(values > 0, 1 / values, 0)

@@ -1,0 +1,28 @@
+"""See how features form in a transformer as it trains."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from crosscoders import InputError
+    from tdyn.config import Config, load_config
+    from tdyn.pipeline import Pipeline
+    from tdyn.results import Run, open_run
+
+__all__ = ["Config", "InputError", "Pipeline", "Run", "load_config", "open_run"]
+
+_HOMES = {
+    "Config": "tdyn.config",
+    "InputError": "crosscoders",
+    "Pipeline": "tdyn.pipeline",
+    "Run": "tdyn.results",
+    "load_config": "tdyn.config",
+    "open_run": "tdyn.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `tdyn --help` does not wait for torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tdyn' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,84 @@
+"""Reading a YAML file, with overrides, into a strict schema."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import yaml
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+
+from crosscoders import InputError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, str) and "path" in cls.model_fields:
+            return {"path": given}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                near = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
+                hint = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key {key!r}; {hint}")
+        return {} if given is None else given
+
+
+def beside_config(path: Path | str, info: ValidationInfo) -> Path:
+    return ((info.context or Path.cwd()) / Path(path).expanduser()).resolve()
+
+
+ConfigPath = Annotated[Path, AfterValidator(beside_config)]
+S = TypeVar("S", bound=Section)
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def read_config(schema: type[S], path: Path | str, overrides: Sequence[str] = ()) -> S:
+    """`overrides` have the form `a.b=value`. Relative paths, theirs too, start from the file's folder."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            tree = yaml.load(file, _UniqueKeyLoader)
+        if not isinstance(tree, dict):
+            raise InputError(f"{path} must hold `key: value` lines")
+        for override in overrides:
+            _apply(tree, override)
+        return schema.model_validate(tree, context=path.resolve().parent)
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"cannot read the config {path}: {error}") from error
+    except ValidationError as error:
+        raise InputError(f"{path}: " + "; ".join(map(_describe, error.errors()))) from error
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    keys, equals, value = override.partition("=")
+    if not equals:
+        raise InputError(f"an override has the form a.b=value, not {override!r}")
+    *parents, last = keys.strip().split(".")
+    for key in parents:
+        branch = tree.get(key) or {}
+        tree[key] = tree = {"path": branch} if isinstance(branch, str) else branch
+        if not isinstance(tree, dict):
+            raise InputError(f"cannot set {keys}: {key} has no keys")
+    tree[last] = yaml.safe_load(value)
+
+
+def _describe(error: Any) -> str:
+    place = ".".join(map(str, error["loc"]))
+    if error["type"] == "value_error":
+        message = str(error["ctx"]["error"])
+    else:
+        message = error["msg"] + ("" if error["type"] == "missing" else f" (got {error['input']!r})")
+    return f"{place}: {message}" if place else message

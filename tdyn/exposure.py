@@ -1,0 +1,96 @@
+"""How much training, and on which mix of domains, lies between two steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from crosscoders import InputError
+
+_MEASURES = ("step", "tokens", "learning_rate")
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """A row describes the steps since the row before. Past the last row, that row goes on."""
+
+    table: pd.DataFrame
+    """step; optionally tokens so far and learning_rate; and each domain's share."""
+
+    @classmethod
+    def of_steps_alone(cls) -> "Exposure":
+        return cls(pd.DataFrame({"step": [1.0]}))
+
+    @property
+    def domains(self) -> list[str]:
+        return [column for column in self.table if column not in _MEASURES]
+
+    @property
+    def unit(self) -> str:
+        if "learning_rate" in self.table:
+            return "summed learning rate"
+        return "tokens" if "tokens" in self.table else "steps"
+
+    def clock(self, steps: Sequence[int]) -> np.ndarray:
+        """The training done by each step, in `unit`."""
+        return self._accumulate(steps, np.ones(len(self.table)))
+
+    def clock_by_domain(self, steps: Sequence[int], domains: Sequence[str]) -> np.ndarray:
+        """[step, domain]. A domain that the table lacks gets none."""
+        shares = self.table.reindex(columns=[domain.lower() for domain in domains], fill_value=0.0)
+        clocks = [self._accumulate(steps, share) for share in shares.to_numpy().T]
+        return np.reshape(clocks, (len(domains), len(steps))).T
+
+    def _accumulate(self, steps: Sequence[int], share: np.ndarray) -> np.ndarray:
+        ends = np.concatenate([[0], self.table["step"]])
+        amounts = np.diff(ends)
+        if "learning_rate" in self.table:
+            amounts = amounts * self.table["learning_rate"].to_numpy()
+        elif "tokens" in self.table:
+            amounts = np.diff(self.table["tokens"], prepend=0)
+        amounts = amounts * share
+        beyond = np.maximum(np.asarray(steps) - ends[-1], 0) * amounts[-1] / (ends[-1] - ends[-2])
+        return np.interp(steps, ends, np.concatenate([[0], amounts.cumsum()])) + beyond
+
+
+def read_exposure(path: Path) -> Exposure:
+    try:
+        cells = pd.read_csv(path, sep=r"[,;\t]", engine="python", header=None, dtype=str, encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the exposure table {path}: {error}") from error
+    cells = cells.apply(lambda column: column.str.strip(' "')).replace("", None)
+    cells = cells.dropna(how="all").dropna(how="all", axis=1)
+    header = [str(name).lower() for name in cells.iloc[0]] if len(cells) else []
+    header = ["learning_rate" if name in ("lr", "learning rate") else name for name in header]
+    if "step" not in header or len(cells) < 2 or len(set(header)) < len(header):
+        raise InputError(f"{path} must start with a header of distinct names, `step` among them, and have rows")
+    cells = cells.iloc[1:].set_axis(header, axis=1)
+    table = cells.apply(pd.to_numeric, errors="coerce").astype(float)
+    for row, column in np.argwhere(~(np.isfinite(table) & (table >= 0)).to_numpy())[:1]:
+        raise InputError(
+            f"{path}, row {row + 1}: {header[column]} is {cells.iloc[row, column]!r}, "
+            "which is not a plain number such as 0.25 or 1e-3, at least 0"
+        )
+    exposure = Exposure(table[table["step"] > 0].sort_values("step", ignore_index=True))
+    _check(exposure, path)
+    return exposure
+
+
+def _check(exposure: Exposure, path: Path) -> None:
+    table = exposure.table
+    if table.empty:
+        raise InputError(f"{path} has no row after step 0")
+    faults = {
+        "is not a whole number": table["step"] % 1 != 0,
+        "has two rows": table["step"].duplicated(),
+        "has fewer tokens so far than the row before": table.get("tokens", table["step"]).diff() < 0,
+    }
+    if exposure.domains:
+        faults[f"has domain shares ({', '.join(exposure.domains)}) that do not add up to 1"] = (
+            table[exposure.domains].sum(axis=1) - 1
+        ).abs() > 0.02
+    for fault, rows in faults.items():
+        if rows.any():
+            raise InputError(f"{path}: step {table['step'][rows].iloc[0]:g} {fault}")
