@@ -1,5 +1,9 @@
 """The sparse code: a batch top-k dictionary trained on the sketch.
 
+Two small penalties join the squared error. Shrinkage, on Σa², stops features from writing large vectors
+that cancel, which would read as strong edges. Locality, on Σ_k a_k Σ_c ‖v_ck‖, prefers features that
+few components hold, which is how the mask shapes the code.
+
 Gradients are written out so that everything after the encoder touches only the active entries.
 """
 
@@ -11,16 +15,19 @@ from scipy.sparse import csr_array, vstack
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from crosscoders.sketch import Sketch
 from crosscoders.source import cut_spans
 from crosscoders.sparse import Pattern
 from crosscoders.workspace import Workspace, take_rows
 
-_LEARNING_RATE = 0.05
+_LEARNING_RATE = 0.07
 _WARM_UP, _DECAY, _REVIVE_UNTIL = 0.02, 0.5, 0.7
+_SHRINKAGE, _LOCALITY = 0.05, 0.065
+_LOCALITY_EVERY = 25
 _REVIVALS = 20
+_COPY_COSINE = 0.9
 _REFINEMENTS = 4
 _ENCODE_NUMBERS = 2**22
-DUPLICATE_COSINE = 0.9
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Coder:
 
 
 def train_coder(
-    sketch: Tensor,
+    sketch: Sketch,
     rows: Tensor,
     features: int,
     active: int,
@@ -54,7 +61,9 @@ def train_coder(
     batch = min(max(features, 1024), 4096)
 
     def draw(count: int) -> Tensor:
-        return take_rows(sketch, rows[torch.randint(len(rows), (count,), generator=generator)], device)
+        return take_rows(
+            sketch.coordinates, rows[torch.randint(len(rows), (count,), generator=generator)], device
+        )
 
     coder = _initial_coder(draw(max(features, batch)), features, active, generator)
     parameters = [coder.encoder, coder.encoder_bias, coder.decoder, coder.decoder_bias]
@@ -65,15 +74,19 @@ def train_coder(
         inputs = draw(batch).div_(coder.scale)
         pattern, values, threshold = _batch_top_k(coder.scores(inputs, fast), active, threshold)
         error = coder.error(inputs, pattern, values)
-        firings += _set_gradients(coder, inputs, error, pattern, values)
+        if (step - 1) % _LOCALITY_EVERY == 0:
+            locality = _locality_gradient(coder.decoder, sketch.metrics, active)
+        firings += _set_gradients(coder, inputs, error, pattern, values, locality)
         schedule = min(step / steps / _WARM_UP, 1.0, (1 - (step - 1) / steps) / _DECAY)
-        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * schedule / sketch.shape[1] ** 0.5
+        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * schedule / inputs.shape[1] ** 0.5
         optimiser.step()
         normalize(coder.decoder, dim=1, out=coder.decoder)
         if step % max(steps // _REVIVALS, 50) == 0 and step < _REVIVE_UNTIL * steps:
             _revive(coder, firings, error, generator)
             firings.zero_()
-    cuts = [_batch_top_k(coder.scores(draw(batch) / coder.scale, fast), active, threshold)[2] for _ in range(32)]
+    cuts = [
+        _batch_top_k(coder.scores(draw(batch) / coder.scale, fast), active, threshold)[2] for _ in range(32)
+    ]
     return coder, float(np.mean(cuts))
 
 
@@ -104,22 +117,35 @@ def _batch_top_k(scores: Tensor, active: int, hint: float) -> tuple[Pattern, Ten
     return Pattern.of(places // width, places % width, len(scores)), flat[places], threshold
 
 
-def _set_gradients(coder: Coder, inputs: Tensor, error: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
-    """Of half the summed squared error. Returns how often each feature fired."""
+def _set_gradients(
+    coder: Coder, inputs: Tensor, error: Tensor, pattern: Pattern, values: Tensor, locality: Tensor
+) -> Tensor:
+    """Of the loss summed over the batch. Returns how often each feature fired."""
     by_feature, order = pattern.transposed(len(coder.decoder))
-    value_gradient = pattern.sample(error, coder.decoder)[order]
+    value_gradient = pattern.sample(error, coder.decoder).add_(values, alpha=_SHRINKAGE)[order]
     decoder_gradient = by_feature.times(values[order], error)
+    decoder_gradient.addcmul_(locality, by_feature.sums(values[order])[:, None])
     along = torch.linalg.vecdot(decoder_gradient, coder.decoder)
     coder.decoder.grad = decoder_gradient.addcmul_(along[:, None], coder.decoder, value=-1)
     coder.decoder_bias.grad = error.sum(0)
     coder.encoder.grad = by_feature.times(value_gradient, inputs)
-    coder.encoder_bias.grad = by_feature.times(value_gradient, torch.ones_like(inputs[:, :1]))[:, 0]
+    coder.encoder_bias.grad = by_feature.sums(value_gradient)
     return by_feature.offsets.diff()
+
+
+def _locality_gradient(decoder: Tensor, metrics: Tensor, active: int) -> Tensor:
+    """Of Σ_c ‖v_ck‖, per unit of a_k. Its weight allows for how that sum and a_k vary with the sizes."""
+    rounded = decoder.to(metrics.dtype)
+    gradient = torch.zeros_like(decoder)
+    for metric in metrics:
+        pulled = (rounded @ metric.to(decoder.device)).float()
+        gradient.addcmul_(pulled, (torch.linalg.vecdot(pulled, decoder).clamp_min(0) + 1e-4).rsqrt()[:, None])
+    return gradient * (_LOCALITY / (len(metrics) * active) ** 0.5)
 
 
 def _revive(coder: Coder, firings: Tensor, error: Tensor, generator: torch.Generator) -> None:
     """Point features that have stopped firing, or that copy another, at what is worst explained."""
-    similar = (coder.decoder @ coder.decoder.T > DUPLICATE_COSINE).fill_diagonal_(False)
+    similar = (coder.decoder @ coder.decoder.T > _COPY_COSINE).fill_diagonal_(False)
     redundant = (similar & (firings[:, None] < firings)).any(1)
     spare = ((firings < 0.005 * firings.mean()) | redundant).nonzero()[:, 0][: len(error)]
     if len(spare) == 0:
@@ -150,11 +176,12 @@ def encode(coder: Coder, threshold: float, sketch: Tensor, keep: Tensor, workspa
 
 
 def _refine(coder: Coder, inputs: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
-    """The encoder picks the features; projected steepest descent brings their values nearer least squares."""
+    """The encoder picks the features; projected steepest descent brings their values nearer the best."""
     for _ in range(_REFINEMENTS):
         gradient = pattern.sample(coder.error(inputs, pattern, values), coder.decoder)
+        gradient.add_(values, alpha=_SHRINKAGE)
         gradient *= (values > 0) | (gradient < 0)
-        slope = pattern.times(gradient.square(), torch.ones_like(coder.decoder[:, :1]))[:, 0]
-        curvature = pattern.times(gradient, coder.decoder).square_().sum(1)
+        slope = pattern.sums(gradient.square())
+        curvature = pattern.times(gradient, coder.decoder).square_().sum(1) + _SHRINKAGE * slope
         values = (values - gradient * (slope / curvature.clamp_min(1e-20))[pattern.rows]).clamp_min_(0)
     return values

@@ -15,7 +15,7 @@ from crosscoders.layout import InputError, Layout
 from crosscoders.moments import FoldedCode
 from crosscoders.presence import Presence, infer_presence
 from crosscoders.settings import Settings
-from crosscoders.sketch import sketch, spread_evenly
+from crosscoders.sketch import choose_anchors, sketch
 from crosscoders.source import Source, TensorSource
 from crosscoders.strength import Strength, measure_strength
 from crosscoders.survey import Survey, survey
@@ -67,7 +67,13 @@ class Fit:
 
 
 def learn_code(
-    source: Source, surveys: Sequence[Survey], folds: Tensor, settings: Settings, seed: int, workspace: Workspace
+    source: Source,
+    surveys: Sequence[Survey],
+    folds: Tensor,
+    exposure: Tensor,
+    settings: Settings,
+    seed: int,
+    workspace: Workspace,
 ) -> Code:
     """Learn from the first len(surveys) checkpoints. No later one is read."""
     generator = torch.Generator().manual_seed(seed)
@@ -78,18 +84,26 @@ def learn_code(
     varying = [index for index, each in enumerate(surveys) if each.scale.any()]
     if not varying:
         raise InputError("the activations are the same on every token, so there is nothing to fit")
-    anchors = {varying[i]: surveys[varying[i]] for i in spread_evenly(len(varying), settings.anchors)}
+    anchors = {varying[i]: surveys[varying[i]] for i in choose_anchors(exposure[varying], settings.anchors)}
     training = is_training(folds)
     projected = sketch(source, anchors, training, settings.rank, generator, workspace)
     coder, threshold = train_coder(
-        projected, training.nonzero()[:, 0], settings.features, settings.active, settings.steps, generator, workspace
+        projected,
+        training.nonzero()[:, 0],
+        settings.features,
+        settings.active,
+        settings.steps,
+        generator,
+        workspace,
     )
-    values = encode(coder, threshold, projected, folds != EXCLUDED, workspace)
+    values = encode(coder, threshold, projected.coordinates, folds != EXCLUDED, workspace)
     gram = FoldedCode(values, folds, source, workspace.device).gram[:FOLDS].sum(0)
     return Code(merge_duplicates(values, gram, coder.decoder), folds)
 
 
-def measure_strengths(source: Source, surveys: Mapping[int, Survey], code: Code, workspace: Workspace) -> Strength:
+def measure_strengths(
+    source: Source, surveys: Mapping[int, Survey], code: Code, workspace: Workspace
+) -> Strength:
     """The strength of a fixed code at the given checkpoints, with no prior."""
     regression = Regression(FoldedCode(code.values, code.folds, source, workspace.device))
     moments = (
@@ -112,9 +126,11 @@ def fit_source(
 ) -> Fit:
     """Fit activations of any size. `exposure` is the training done by each checkpoint, in any unit."""
     if exposure.shape != (len(surveys),) or not (exposure.diff() >= 0).all():
-        raise InputError(f"exposure must give {len(surveys)} values that never decrease; got {exposure.tolist()}")
+        raise InputError(
+            f"exposure must give {len(surveys)} values that never decrease; got {exposure.tolist()}"
+        )
     layout, device, steps = source.layout, workspace.device, range(len(surveys))
-    code = learn_code(source, surveys, folds, settings, seed, workspace)
+    code = learn_code(source, surveys, folds, exposure, settings, seed, workspace)
     regression = Regression(FoldedCode(code.values, code.folds, source, device))
 
     # Each checkpoint's two sums wait here for the mask, and are then overwritten by its two decoders.
@@ -128,7 +144,9 @@ def fit_source(
     mean, scale, variance = (torch.stack(each) for each in zip(*summaries, strict=True))
 
     strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)
-    presence = infer_presence(strength, settings.threshold, layout, exposure.diff(), hierarchy, generator, device)
+    presence = infer_presence(
+        strength, settings.threshold, layout, exposure.diff(), hierarchy, generator, device
+    )
 
     errors = torch.zeros(2, *variance.shape)
     for step in workspace.progress(steps, "Solving on the mask"):
@@ -177,10 +195,17 @@ def fit(
     if documents is None:
         documents = torch.arange(tokens) // 128
     if documents.shape != (tokens,):
-        raise InputError(f"documents must label each of the {tokens} tokens; got shape {tuple(documents.shape)}")
+        raise InputError(
+            f"documents must label each of the {tokens} tokens; got shape {tuple(documents.shape)}"
+        )
     folds, usable = assign_folds(documents, seed), torch.ones(tokens, dtype=torch.bool)
     surveys = [
-        survey(zip(source.spans, source.read(index, source.spans), strict=True), source.layout, usable, f"checkpoint {index}")
+        survey(
+            zip(source.spans, source.read(index, source.spans), strict=True),
+            source.layout,
+            usable,
+            f"checkpoint {index}",
+        )
         for index in range(len(checkpoints))
     ]
     clock = torch.tensor(range(len(checkpoints)) if exposure is None else exposure, dtype=torch.float64)

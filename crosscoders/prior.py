@@ -43,7 +43,9 @@ class MaskModel:
     def __init__(self, layout: Layout, intervals: Tensor, device: torch.device) -> None:
         groups = sorted({(component.layer, component.kind) for component in layout.components})
         self._kinds = [kind for _, kind in groups]
-        self._group_of = torch.tensor([groups.index((c.layer, c.kind)) for c in layout.components], device=device)
+        self._group_of = torch.tensor(
+            [groups.index((c.layer, c.kind)) for c in layout.components], device=device
+        )
         relative = intervals.double() / intervals.double().mean().clamp_min(1e-300)
         keep = torch.exp(-relative[:, None] * torch.from_numpy(_LOG_RATES).exp())
         # Inside, the axes are [step, rate, prevalence, component, feature].

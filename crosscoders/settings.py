@@ -34,7 +34,7 @@ class Settings:
         threshold: float | None = None,
         rank: int | None = None,
         anchors: int = 12,
-        steps: int = 3000,
+        steps: int = 2000,
     ) -> "Settings":
         """Fill in what is not given. Nothing here depends on the number of checkpoints."""
         if features is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +17,28 @@ _OVERSAMPLING = 1.25
 _POWER_ITERATIONS = 1
 
 
+@dataclass(frozen=True)
+class Sketch:
+    coordinates: Tensor
+    """[token, rank]"""
+    metrics: Tensor
+    """[component, rank, rank]: dᵀMd is the part of a direction's square norm that lies in the component."""
+
+
+def choose_anchors(exposure: Tensor, wanted: int) -> list[int]:
+    """Spread half by count and half by exposure, so that a crowd of early checkpoints does not own the code."""
+    count = len(exposure)
+    places = torch.linspace(0, 1, count) + (exposure - exposure[0]) / (exposure[-1] - exposure[0]).clamp_min(
+        1e-300
+    )
+    anchors: list[int] = []
+    for target in torch.linspace(float(places[-1]), 0, min(count, wanted)):
+        anchors.append(
+            next(i for i in (places - target).abs().argsort(stable=True).tolist() if i not in anchors)
+        )
+    return sorted(anchors)
+
+
 def spread_evenly(count: int, wanted: int) -> list[int]:
     """At most `wanted` indices below `count`, evenly spaced and ending on the last."""
     return sorted(set(torch.linspace(count - 1, 0, min(count, wanted)).round().long().tolist()))
@@ -28,8 +51,8 @@ def sketch(
     rank: int,
     generator: torch.Generator,
     workspace: Workspace,
-) -> Tensor:
-    """Every token's [token, rank] coordinates. One checkpoint is read at a time."""
+) -> Sketch:
+    """Project every token. One checkpoint is read at a time."""
     sample = _sample(source, anchors, training, _SAMPLE_PER_RANK * rank, generator, workspace)
     bases = _principal_directions(sample, rank, generator, workspace)
     del sample
@@ -38,7 +61,13 @@ def sketch(
         basis = bases[index].to(workspace.device, workspace.fast_type)
         for span, chunk in _scaled(source, checkpoint, anchors[checkpoint], source.spans, workspace):
             projected[span] += (chunk @ basis).to(projected.device)
-    return projected
+    metrics = workspace.zeros(
+        len(source.layout.columns), *[projected.shape[1]] * 2, dtype=workspace.fast_type
+    )
+    for index, columns in enumerate(source.layout.columns):
+        part = bases[:, columns].flatten(0, 1).to(workspace.device, workspace.fast_type)
+        metrics[index] = part.T @ part
+    return Sketch(projected, metrics)
 
 
 def _scaled(
@@ -72,7 +101,9 @@ def _sample(
     return sample
 
 
-def _principal_directions(sample: Tensor, rank: int, generator: torch.Generator, workspace: Workspace) -> Tensor:
+def _principal_directions(
+    sample: Tensor, rank: int, generator: torch.Generator, workspace: Workspace
+) -> Tensor:
     """Randomised subspace iteration, an anchor at a time. Gives [anchor, width, rank]."""
     anchors, tokens, width = sample.shape
     device, fast = workspace.device, workspace.fast_type

@@ -31,6 +31,10 @@ class Pattern:
             self.columns, dense, self.offsets, mode="sum", per_sample_weights=values, include_last_offset=True
         )
 
+    def sums(self, values: Tensor) -> Tensor:
+        """Of each row."""
+        return torch.segment_reduce(values, "sum", offsets=self.offsets, unsafe=True)
+
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left @ right.T at these places."""
         return torch.ops.aten._embedding_bag_per_sample_weights_backward(

@@ -25,10 +25,6 @@ _OWN_NAMES = (
 )
 
 
-class MissingResult(AttributeError):
-    """The stage that makes this result has not been run on the folder's present inputs."""
-
-
 def write_text(path: Path, text: str) -> None:
     """Whole or not at all."""
     partial = path.with_name(path.name + ".partial")
@@ -40,7 +36,7 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
@@ -52,12 +48,14 @@ class Store:
 
     def manifest(self) -> dict[str, Any]:
         try:
-            manifest = _read_json(self._manifest)
+            manifest = read_json(self._manifest)
             found = manifest["tdyn_format"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.folder} is not a tdyn run folder: it has no run.json of ours") from error
         if found != FORMAT:
-            raise InputError(f"{self.folder} has format {found}, and this tdyn reads format {FORMAT}: upgrade tdyn")
+            raise InputError(
+                f"{self.folder} has format {found}, and this tdyn reads format {FORMAT}: upgrade tdyn"
+            )
         return manifest
 
     @contextmanager
@@ -66,7 +64,9 @@ class Store:
         if not self._manifest.exists():
             taken = [name for name in _OWN_NAMES if (self.folder / name).exists()]
             if taken:
-                raise InputError(f"{self.folder} is not a run folder but already holds {taken[0]}: choose another")
+                raise InputError(
+                    f"{self.folder} is not a run folder but already holds {taken[0]}: choose another"
+                )
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -84,7 +84,7 @@ class Store:
 
     def record(self, name: str) -> dict[str, Any] | None:
         path = self.folder / name / "record.json"
-        return _read_json(path) if path.is_file() else None
+        return read_json(path) if path.is_file() else None
 
     def reuse(self, name: str, inputs: Mapping[str, str]) -> bool:
         """Whether the piece was already made from these inputs. If so, it becomes current."""
@@ -122,12 +122,5 @@ class Store:
         """The stage's current pieces and their records."""
         latest = self.manifest()["inputs"].items()
         paths = sorted((self.folder / stage).glob("**/record.json"))
-        records = {path.parent: _read_json(path) for path in paths}
+        records = {path.parent: read_json(path) for path in paths}
         return {path: record for path, record in records.items() if record["inputs"].items() <= latest}
-
-    def require(self, stage: str) -> list[Path]:
-        pieces = list(self.current(stage))
-        if not pieces:
-            state = "was made from other inputs than the latest" if (self.folder / stage).exists() else "is missing"
-            raise MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {stage}`")
-        return pieces

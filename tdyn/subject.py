@@ -43,7 +43,9 @@ class _Tap:
         """For inputs that reach the stream through [component, input, d_model] weights W."""
         count, inputs, d_model = weights.shape
         if inputs >= d_model:
-            return cls(names, read_at, write_at, weights, torch.eye(d_model).to(weights).expand(count, -1, -1))
+            return cls(
+                names, read_at, write_at, weights, torch.eye(d_model).to(weights).expand(count, -1, -1)
+            )
         left, singular, right = torch.linalg.svd(weights.double(), full_matrices=False)
         root = left * singular[:, None] @ left.mT  # (W Wᵀ)^½
         return cls(names, read_at, write_at, root.float(), (left @ right).float())
@@ -63,9 +65,13 @@ class Subject:
         depth = self._bridge.cfg.n_layers
         self._layers = sorted(set(components.layers or range(depth)))
         if self._layers[-1] >= depth:
-            raise InputError(f"components.layers names {self._layers[-1]}, but the layers are 0 to {depth - 1}")
+            raise InputError(
+                f"components.layers names {self._layers[-1]}, but the layers are 0 to {depth - 1}"
+            )
         self._taps = [tap for layer in self._layers for tap in self._choose_taps(layer, components)]
-        self.bases = {name: basis for tap in self._taps for name, basis in zip(tap.names, tap.bases, strict=True)}
+        self.bases = {
+            name: basis for tap in self._taps for name, basis in zip(tap.names, tap.bases, strict=True)
+        }
         self.layout = Layout.of({name: len(basis) for name, basis in self.bases.items()})
         self.vocabulary: int = self._bridge.cfg.d_vocab
         self._check_sums(components)
@@ -82,9 +88,13 @@ class Subject:
         elif components.mlp:
             weights, groups = block.mlp.W_out.detach(), components.mlp_groups
             if len(weights) % groups:
-                raise InputError(f"components.mlp_groups ({groups}) must divide the MLP's {len(weights)} channels")
+                raise InputError(
+                    f"components.mlp_groups ({groups}) must divide the MLP's {len(weights)} channels"
+                )
             names = [f"L{layer}.MLP{group}" for group in range(groups)]
-            yield _Tap.projected(names, at + "mlp.hook_post", at + "hook_mlp_out", weights.unflatten(0, (groups, -1)))
+            yield _Tap.projected(
+                names, at + "mlp.hook_post", at + "hook_mlp_out", weights.unflatten(0, (groups, -1))
+            )
         if components.residual:
             yield _Tap([f"L{layer}.RESID"], at + "hook_resid_post", at + "hook_resid_post", None, identity)
 
@@ -94,13 +104,19 @@ class Subject:
             return
         whole = ComponentsConfig(mlp_groups=components.mlp_groups)
         layers = {
-            layer: [tap for tap in self._taps if tap.names[0].startswith(f"L{layer}.") and "RESID" not in tap.names[0]]
+            layer: [
+                tap
+                for tap in self._taps
+                if tap.names[0].startswith(f"L{layer}.") and "RESID" not in tap.names[0]
+            ]
             if components.heads and components.mlp
             else list(self._choose_taps(layer, whole))
             for layer in self._layers
         }
         streams = {layer: [f"blocks.{layer}.hook_resid_{end}" for end in ("pre", "post")] for layer in layers}
-        places = [place for layer in layers for place in [*streams[layer], *(t.read_at for t in layers[layer])]]
+        places = [
+            place for layer in layers for place in [*streams[layer], *(t.read_at for t in layers[layer])]
+        ]
         seen = self._capture(torch.linspace(0, self.vocabulary - 1, 4).long()[None], places)
         for layer, taps in layers.items():
             before, after = (seen[place][0] for place in streams[layer])
@@ -150,7 +166,9 @@ class Subject:
 
         logits = self._forward(ids, [(place, partial(add, change=change)) for place, change in added.items()])
         following = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=PADDING).to(self._device)
-        return cross_entropy(logits.flatten(0, 1), following.flatten(), ignore_index=PADDING, reduction="none")
+        return cross_entropy(
+            logits.flatten(0, 1), following.flatten(), ignore_index=PADDING, reduction="none"
+        )
 
     @torch.no_grad()
     def losses(self, ids: Tensor, removed: Mapping[str, Tensor] | None = None) -> Tensor:
@@ -171,9 +189,13 @@ class Subject:
         results = []
         for batch in self._batches(ids):
             shape = batch.numel(), self._bridge.cfg.d_model
-            zeros = {t.write_at: torch.zeros(shape, device=self._device, requires_grad=True) for t in self._taps}
+            zeros = {
+                t.write_at: torch.zeros(shape, device=self._device, requires_grad=True) for t in self._taps
+            }
             self._token_losses(batch, zeros).sum().backward()
-            results.append(torch.cat([zeros[t.write_at].grad @ t.bases.flatten(0, 1).T for t in self._taps], dim=1))
+            results.append(
+                torch.cat([zeros[t.write_at].grad @ t.bases.flatten(0, 1).T for t in self._taps], dim=1)
+            )
         return torch.cat(results)
 
     def release(self) -> None:
@@ -215,15 +237,23 @@ def _load(checkpoint: Checkpoint, device: torch.device) -> Any:
 
 @contextmanager
 def reading(what: object) -> Iterator[None]:
-    """Quieten transformers, and name what could not be read."""
+    """Name what transformers could not read."""
+    try:
+        with quiet_transformers():
+            yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"cannot load {what}: {error}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its bars would break up ours."""
     from transformers.utils import logging
 
     showing = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
         yield
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"cannot load {what}: {error}") from error
     finally:
         if showing:
             logging.enable_progress_bar()

@@ -1,0 +1,3 @@
+from tdyn.cli import app
+
+app(prog_name="tdyn")

@@ -1,0 +1,90 @@
+"""The command line. Heavy imports wait until a command runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from tdyn.results import Run
+
+app = typer.Typer(
+    help="See how features form in a transformer as it trains.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+ConfigFile = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A YAML file. Its paths are relative to it.")
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="a.b=value", help="Override a key.")]
+
+_STAGES = {
+    "run": "Every stage, with a backtest of a few cutoffs.",
+    "extract": "Run each checkpoint on the probe.",
+    "fit": "Fit the masked dictionary.",
+    "intervene": "Screen and ablate edges.",
+    "forecast": "Forecast the mask of a checkpoint to come.",
+    "backtest": "Score forecasts at every cutoff.",
+    "report": "Write report.html and log to W&B.",
+}
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    from crosscoders import InputError
+
+    try:
+        yield
+    except (InputError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from error
+
+
+def _show(run: "Run", reported: bool) -> None:
+    from tdyn.store import read_json
+
+    for sentence in read_json(run.folder / "summary.json")["findings"]:
+        typer.echo(f"- {sentence}")
+    typer.echo(f"Report: {run.folder / 'report.html'}" if reported else f"Results: {run.folder}")
+
+
+@app.command()
+def demo(out: Out = Path("tdyn-demo")) -> None:
+    """Train a small series, then run everything on it."""
+    with _plain_errors():
+        from tdyn.demo import INTRODUCTION, run_demo
+
+        typer.echo(INTRODUCTION)
+        _show(run_demo(out), reported=True)
+
+
+def _stage_command(stage: str) -> Callable[..., None]:
+    def command(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
+        with _plain_errors():
+            from tdyn import Pipeline, load_config
+
+            run = getattr(Pipeline(load_config(config, overrides or ()), out), stage)()
+            _show(run, reported=stage in ("run", "report"))
+
+    return command
+
+
+for _name, _help in _STAGES.items():
+    app.command(_name, help=_help)(_stage_command(_name))
+
+
+@app.command()
+def toy(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
+    """Train a small series with a chosen data mix."""
+    with _plain_errors():
+        from tdyn.config_file import read_config
+        from tdyn.toy.config import ToyConfig
+        from tdyn.toy.training import train_toy
+
+        analysis = train_toy(read_config(ToyConfig, config, overrides or ()), out)
+        typer.echo(f"Analyse it with: tdyn run {analysis} --out DIR")

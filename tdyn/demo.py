@@ -1,0 +1,19 @@
+"""A whole analysis with nothing to download: train the default toy series, then run every stage on it."""
+
+from pathlib import Path
+
+from tdyn.config import load_config
+from tdyn.pipeline import Pipeline
+from tdyn.results import Run
+from tdyn.toy.config import COPY_FROM, ToyConfig
+from tdyn.toy.training import train_toy
+
+INTRODUCTION = (
+    f"Training a small transformer on grammar, facts and sums, with copying added after step {COPY_FROM}. "
+    "Then tdyn studies its checkpoints."
+)
+
+
+def run_demo(out: Path) -> Run:
+    config = train_toy(ToyConfig(), out / "series")
+    return Pipeline(load_config(config), out).run()

@@ -1,0 +1,141 @@
+"""The stages, wired together. Each first does what it needs and finds missing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from crosscoders import InputError, Workspace
+from crosscoders.workspace import GB, default_device, silently
+from tdyn.backtest import LEAST_CHECKPOINTS, backtest_series
+from tdyn.cache import Cache
+from tdyn.config import Config, load_config
+from tdyn.cutoff import choose_targets, forecast_series
+from tdyn.exposure import Exposure, read_exposure
+from tdyn.extract import extract
+from tdyn.fit import choose_settings, fit_inputs, fit_series
+from tdyn.intervene import intervene_series
+from tdyn.progress import ConsoleProgress
+from tdyn.report import write_report
+from tdyn.results import Run
+from tdyn.sources import Activations, FileActivations, ModelActivations
+from tdyn.store import Store, write_json
+from tdyn.summary import summarise
+from tdyn.tasks import Task, choose_tasks
+from tdyn.tracking import log_run
+
+
+class Pipeline:
+    """One analysis of one series. Every stage returns the run folder, opened."""
+
+    def __init__(self, config: Config | Path | str, out: Path | str, *, progress: bool = True) -> None:
+        self.config = config if isinstance(config, Config) else load_config(config)
+        self._store = Store(out)
+        self._progress = ConsoleProgress()
+        device = torch.device(self.config.device or default_device())
+        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+            raise InputError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPU(s)")
+        memory, folder = self.config.budget.memory, self._store.folder
+        self._workspace = Workspace(device, memory, folder, self._progress if progress else silently)
+        self.exposure = (
+            read_exposure(self.config.exposure) if self.config.exposure else Exposure.of_steps_alone()
+        )
+
+    @cached_property
+    def source(self) -> Activations:
+        if self.config.activations:
+            return FileActivations(self.config.activations, self.config.seed, self._workspace)
+        cache = Cache(self._store.folder / "cache", self.config.budget.disk * GB)
+        return ModelActivations(self.config, cache, self._workspace)
+
+    @cached_property
+    def _tasks(self) -> list[Task]:
+        return choose_tasks(
+            self.config.tasks, self.source.table, self.config.intervene.tokens, self.config.seed
+        )
+
+    @contextmanager
+    def _stage(self) -> Iterator[None]:
+        choose_settings(self.source, self.config)  # bad input should fail before the folder is touched
+        with self._store.locked():
+            try:
+                yield
+            finally:
+                self._progress.close()
+            write_json(self._store.folder / "summary.json", summarise(self._open()))
+
+    def _open(self) -> Run:
+        return Run(self._store.folder)
+
+    def extract(self) -> Run:
+        with self._stage():
+            extract(self.source, self._store, len(self.source.steps))
+        return self._open()
+
+    def fit(self) -> Run:
+        with self._stage():
+            self._fit()
+        return self._open()
+
+    def intervene(self) -> Run:
+        with self._stage():
+            self._intervene()
+        return self._open()
+
+    def forecast(self) -> Run:
+        with self._stage():
+            forecast_series(self.source, self.config, self.exposure, self._store)
+        return self._open()
+
+    def backtest(self) -> Run:
+        """Every cutoff."""
+        with self._stage():
+            self._fit()
+            backtest_series(self.source, self.config, self.exposure, self._store, few=None)
+        return self._open()
+
+    def report(self) -> Run:
+        """Write report.html and log to W&B, from the fit and whatever else is finished."""
+        with self._stage():
+            self._fit()
+            self._publish()
+        return self._open()
+
+    def run(self) -> Run:
+        """Every stage that the input allows, with a backtest of a few cutoffs."""
+        config, steps = self.config, self.source.steps
+        forecasts = len(steps) > 1 or config.forecast.until is not None or config.forecast.steps is not None
+        if forecasts:
+            choose_targets(steps, config.forecast)
+        with self._stage():
+            if config.series and config.tasks != []:
+                self._intervene()
+            else:
+                self._fit()
+            if forecasts:
+                forecast_series(self.source, config, self.exposure, self._store)
+            if len(steps) >= LEAST_CHECKPOINTS and config.forecast.cutoffs:
+                backtest_series(self.source, config, self.exposure, self._store, few=config.forecast.cutoffs)
+            self._publish()
+        return self._open()
+
+    def _fit(self) -> None:
+        fit_series(self.source, self.config, self.exposure, self._store)
+
+    def _intervene(self) -> None:
+        if not isinstance(self.source, ModelActivations):
+            raise InputError("interventions need the models: give `series` and `probe`, not `activations`")
+        if not self._tasks:
+            raise InputError("`tasks` is empty, so there is nothing to intervene on")
+        self._fit()
+        inputs = fit_inputs(self.source, self.config, self.exposure)
+        intervene_series(self.source, self.config, self._tasks, self._store, inputs)
+
+    def _publish(self) -> None:
+        run = self._open()
+        summary = summarise(run)
+        write_json(run.folder / "summary.json", summary)
+        write_report(run, summary)
+        log_run(run, summary, self.config)

@@ -1,0 +1,257 @@
+"""Reading a run folder. Nothing here needs the checkpoints or the probe."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from safetensors import safe_open
+from safetensors.numpy import load_file
+from scipy.sparse import csr_array, load_npz
+
+from crosscoders import InputError, Layout
+from crosscoders.folds import EXCLUDED, HELD_OUT
+from tdyn.domains import domain_shares
+from tdyn.scoring import score_predictions
+from tdyn.store import Store, read_json
+from tdyn.verdicts import add_verdicts
+
+STAGES = ("extract", "fit", "intervene", "forecast", "backtest")
+_EDGE = ("step", "component", "feature")
+
+
+class MissingResult(AttributeError):
+    """The stage that makes this result has not been run on the folder's latest inputs."""
+
+
+class CodeView:
+    """A saved code and the tokens that it describes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.table = pd.read_parquet(folder / "tokens.parquet")
+        """Every position of the probe, those left out too."""
+        self.values: csr_array = csr_array(load_npz(folder / "codes.npz"))
+        """Row for row with `table`."""
+        self._kept = np.flatnonzero(self.table["fold"] != EXCLUDED)
+
+    @cached_property
+    def codes(self) -> csr_array:
+        return self.values[self._kept]
+
+    @cached_property
+    def tokens(self) -> pd.DataFrame:
+        kept = self.table.iloc[self._kept].reset_index(drop=True)
+        return kept.assign(held_out=kept["fold"] == HELD_OUT).drop(columns="fold")
+
+    @cached_property
+    def _by_feature(self) -> Any:
+        return self.codes.tocsc()
+
+    def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
+        if not 0 <= feature < self.values.shape[1]:
+            raise InputError(f"there is no feature {feature}: they are 0 to {self.values.shape[1] - 1}")
+        column = self._by_feature[:, [feature]]
+        strongest = np.argsort(-column.data, kind="stable")[:count]
+        rows = column.indices[strongest]
+        found = self.tokens.iloc[rows].assign(activation=column.data[strongest])
+        if "token" not in found:
+            return found
+
+        def text(start: int, stop: int) -> str:
+            return "".join(self.table["token"].iloc[start:stop])
+
+        context = int(self.table["position"].iloc[-1]) + 1
+        places = list(zip(self._kept[rows], found["position"], strict=True))
+        return found.assign(
+            before=[text(row - min(window, position), row) for row, position in places],
+            after=[text(row + 1, row + min(window + 1, context - position)) for row, position in places],
+        )
+
+
+class Run:
+    """The results in a run folder. Asking for one that is not there names the stage that makes it."""
+
+    def __init__(self, folder: Path | str) -> None:
+        self._store = Store(folder)
+        self._store.manifest()
+        self.folder = self._store.folder
+
+    def has(self, stage: str) -> bool:
+        """Whether the stage has been finished on the folder's latest inputs."""
+        pieces = self._store.current(stage)
+        if pieces and stage == "intervene":
+            return len(pieces) == len(self.about["steps"])
+        return bool(pieces)
+
+    def _pieces(self, stage: str) -> list[Path]:
+        if not self.has(stage):
+            state = (
+                "is unfinished, or was made from other inputs"
+                if (self.folder / stage).exists()
+                else "is missing"
+            )
+            raise MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {stage}`")
+        return list(self._store.current(stage))
+
+    def _folder(self, stage: str) -> Path:
+        return self._pieces(stage)[0]
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """What each stage took when it was computed."""
+        records = {stage: self._store.current(stage).values() for stage in STAGES}
+        return {stage: round(sum(r["seconds"] for r in each), 2) for stage, each in records.items() if each}
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        """The fit's steps, components, settings, learned prior, unit of exposure, and count of sinks."""
+        return read_json(self._folder("fit") / "fit.json")
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.about["components"])
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return load_file(self._folder("fit") / "arrays.safetensors")
+
+    def _labelled(self, name: str) -> xr.DataArray:
+        return _label(self._arrays[name], name, self.about["steps"], self.layout.names)
+
+    @property
+    def presence(self) -> xr.DataArray:
+        return self._labelled("presence")
+
+    @property
+    def mask(self) -> xr.DataArray:
+        return self.presence > 0.5
+
+    @property
+    def strength(self) -> xr.DataArray:
+        return self._labelled("strength")
+
+    @property
+    def strength_error(self) -> xr.DataArray:
+        return self._labelled("strength_error")
+
+    @property
+    def held_out(self) -> xr.Dataset:
+        """(step, component) sums of squares in the scaled space: variance, error and masked_error."""
+        return xr.Dataset({name: self._labelled(name) for name in ("variance", "error", "masked_error")})
+
+    @property
+    def fvu(self) -> float:
+        return float(self._arrays["error"].sum() / self._arrays["variance"].sum())
+
+    @property
+    def fvu_masked(self) -> float:
+        return float(self._arrays["masked_error"].sum() / self._arrays["variance"].sum())
+
+    @property
+    def fvu_by_step(self) -> pd.DataFrame:
+        sums = self.held_out.sum("component").to_dataframe()
+        return pd.DataFrame({"fvu": sums["error"], "fvu_masked": sums["masked_error"]}).div(
+            sums["variance"], axis=0
+        )
+
+    @cached_property
+    def code(self) -> CodeView:
+        return CodeView(self._folder("fit"))
+
+    @property
+    def codes(self) -> csr_array:
+        return self.code.codes
+
+    @property
+    def tokens(self) -> pd.DataFrame:
+        return self.code.tokens
+
+    @cached_property
+    def domain_shares(self) -> pd.DataFrame:
+        """[feature, domain]: each domain's share of the feature's firing rates."""
+        return domain_shares(self.codes, self.tokens)
+
+    def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
+        """The feature's strongest tokens, with the text before and after each."""
+        return self.code.contexts(feature, count, window)
+
+    def directions(
+        self, step: int, component: str, *, masked: bool = True, residual: bool = True
+    ) -> np.ndarray:
+        """v, as [feature, width]. Masked, it is solved on the mask, and an absent feature's row is zero.
+
+        It is in the residual stream's coordinates where there is a model, unless `residual` is off.
+        """
+        for name, given, known in (
+            ("step", step, self.about["steps"]),
+            ("component", component, self.layout.names),
+        ):
+            if given not in known:
+                raise InputError(f"there is no {name} {given!r}: the fit has {', '.join(map(str, known))}")
+        with safe_open(self._folder("fit") / f"step-{int(step)}.safetensors", "np") as file:
+            decoders = file.get_tensor(f"{component}/{'masked' if masked else 'unmasked'}")
+            if residual and f"{component}/basis" in set(file.keys()):
+                return decoders @ file.get_tensor(f"{component}/basis")
+        return decoders
+
+    def mean_and_scale(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The [width] mean in `layout`'s columns, and each component's standard deviation per dimension."""
+        index = self.about["steps"].index(step)
+        return self._arrays["mean"][index], self._arrays["scale"][index]
+
+    def _table(self, stage: str, name: str, order: list[str]) -> pd.DataFrame:
+        pieces = [pd.read_parquet(piece / f"{name}.parquet") for piece in self._pieces(stage)]
+        return pd.concat(pieces).sort_values(order, kind="stable", ignore_index=True)
+
+    @cached_property
+    def effects(self) -> pd.DataFrame:
+        floor = read_json(self._folder("intervene") / "intervene.json")["floor"]
+        return add_verdicts(self._table("intervene", "effects", ["task", "step"]), floor)
+
+    @cached_property
+    def coverage(self) -> pd.DataFrame:
+        return self._table("intervene", "coverage", ["task", "step"])
+
+    @cached_property
+    def losses(self) -> pd.DataFrame:
+        """Each task's loss at each step, with nothing ablated."""
+        return self._table("intervene", "losses", ["task", "step"])
+
+    @cached_property
+    def forecast(self) -> xr.DataArray:
+        """Its features are those of `forecast_code`, which are the fit's only if the cutoff is the last step."""
+        folder = self._folder("forecast")
+        about = read_json(folder / "forecast.json")
+        values = load_file(folder / "arrays.safetensors")["probability"]
+        return _label(values, "forecast", about.pop("steps"), about.pop("components")).assign_attrs(about)
+
+    @cached_property
+    def forecast_strength(self) -> xr.DataArray:
+        """(component, feature) at the forecast's cutoff."""
+        values = load_file(self._folder("forecast") / "arrays.safetensors")["strength"]
+        return xr.DataArray(
+            values, coords=[self.forecast["component"], self.forecast["feature"]], name="strength"
+        )
+
+    @cached_property
+    def forecast_code(self) -> CodeView:
+        return CodeView(self._folder("forecast"))
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        return self._table("backtest", "predictions", ["cutoff"])
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        return score_predictions(self.predictions)
+
+
+def _label(values: np.ndarray, name: str, steps: list[int], components: list[str]) -> xr.DataArray:
+    axes = [steps, components, *map(np.arange, values.shape[2:])]
+    return xr.DataArray(values, coords=list(zip(_EDGE, axes, strict=False)), name=name)
+
+
+def open_run(folder: Path | str) -> Run:
+    return Run(folder)

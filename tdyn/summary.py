@@ -1,0 +1,28 @@
+"""The figures of summary.json."""
+
+from typing import Any
+
+from tdyn.findings import findings
+from tdyn.results import Run
+
+
+def summarise(run: Run) -> dict[str, Any]:
+    summary: dict[str, Any] = {}
+    if run.has("fit"):
+        tokens, features = run.codes.shape
+        summary |= {
+            "fvu": run.fvu,
+            "fvu_masked": run.fvu_masked,
+            "density": float(run.mask.mean()),
+            "active": run.codes.nnz / tokens,
+            "features": features,
+            "dead_features": int((run.codes.sum(axis=0) == 0).sum()),
+            "tokens": tokens,
+            **run.about,
+        }
+    if run.has("intervene"):
+        exact = run.effects[run.effects["method"] == "exact"]
+        summary["verdicts"] = exact["verdict"].value_counts().to_dict()
+    if run.has("backtest"):
+        summary["scores"] = run.scores.to_dict("records")
+    return summary | {"findings": findings(run), "seconds": run.seconds}

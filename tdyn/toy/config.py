@@ -1,0 +1,50 @@
+"""What `tdyn toy` can be told. The defaults are the demo's."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from tdyn.config_file import Section
+from tdyn.toy.language import SKILLS
+
+COPY_FROM = 800
+
+
+class ToyConfig(Section):
+    steps: PositiveInt = 2000
+    save_every: PositiveInt = 200
+    """The first and last steps are saved too."""
+    mix: dict[NonNegativeInt, dict[str, NonNegativeFloat]] = Field(
+        default={
+            0: {"grammar": 1, "facts": 1, "sums": 1},
+            COPY_FROM: {"grammar": 1, "facts": 1, "sums": 1, "copy": 3},
+        }
+    )
+    """The skills' weights after each step, until the next step listed."""
+    layers: PositiveInt = 2
+    heads: PositiveInt = 4
+    width: PositiveInt = 64
+    context: Annotated[int, Field(ge=16)] = 32
+    batch: PositiveInt = 32
+    learning_rate: PositiveFloat = 3e-3
+    probe_documents: Annotated[int, Field(ge=8)] = 512
+    """For each skill."""
+    seed: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if 0 not in self.mix:
+            raise ValueError("mix must start at step 0")
+        for step, weights in self.mix.items():
+            if set(weights) - set(SKILLS) or not sum(weights.values()):
+                raise ValueError(
+                    f"mix at step {step} must give weight to some of {', '.join(SKILLS)}, and to no other"
+                )
+        if self.width % (4 * self.heads):
+            raise ValueError(f"width ({self.width}) must be a multiple of 4 × heads ({self.heads})")
+        return self
+
+    def shares(self, step: int) -> list[float]:
+        """Of each skill, in the optimiser step that ends at `step`."""
+        weights = self.mix[max(start for start in self.mix if start < step)]
+        return [weights.get(skill, 0) / sum(weights.values()) for skill in SKILLS]
