@@ -1,8 +1,10 @@
 """The sparse code: a batch top-k dictionary trained on the sketch.
 
-Two small penalties join the squared error. Shrinkage, on Σa², stops features from writing large vectors
-that cancel, which would read as strong edges. Locality, on Σ_k a_k Σ_c ‖v_ck‖, prefers features that
-few components hold, which is how the mask shapes the code.
+Three small penalties join the squared error, because it alone leaves the features poorly identified.
+
+- Shrinkage, on Σa², stops features from writing large vectors that cancel and read as strong edges.
+- Locality, on Σ_k a_k Σ_c ‖v_ck‖, prefers features that few components hold: it lets the mask shape the code.
+- Crowding, on a_k times its firing rate, stops features that fire everywhere and act as a dense basis.
 
 Gradients are written out so that everything after the encoder touches only the active entries.
 """
@@ -20,9 +22,9 @@ from crosscoders.source import cut_spans
 from crosscoders.sparse import Pattern
 from crosscoders.workspace import Workspace, take_rows
 
-_LEARNING_RATE = 0.07
+_LEARNING_RATE = 0.12
 _WARM_UP, _DECAY, _REVIVE_UNTIL = 0.02, 0.5, 0.7
-_SHRINKAGE, _LOCALITY = 0.05, 0.065
+_SHRINKAGE, _LOCALITY, _CROWDING = 0.03, 0.12, 1.5
 _LOCALITY_EVERY = 25
 _REVIVALS = 20
 _COPY_COSINE = 0.9
@@ -123,6 +125,8 @@ def _set_gradients(
     """Of the loss summed over the batch. Returns how often each feature fired."""
     by_feature, order = pattern.transposed(len(coder.decoder))
     value_gradient = pattern.sample(error, coder.decoder).add_(values, alpha=_SHRINKAGE)[order]
+    firings = by_feature.offsets.diff()
+    value_gradient += (firings * (_CROWDING / len(inputs) * values.mean()))[by_feature.rows]
     decoder_gradient = by_feature.times(values[order], error)
     decoder_gradient.addcmul_(locality, by_feature.sums(values[order])[:, None])
     along = torch.linalg.vecdot(decoder_gradient, coder.decoder)
@@ -130,7 +134,7 @@ def _set_gradients(
     coder.decoder_bias.grad = error.sum(0)
     coder.encoder.grad = by_feature.times(value_gradient, inputs)
     coder.encoder_bias.grad = by_feature.sums(value_gradient)
-    return by_feature.offsets.diff()
+    return firings
 
 
 def _locality_gradient(decoder: Tensor, metrics: Tensor, active: int) -> Tensor:

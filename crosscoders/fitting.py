@@ -125,9 +125,9 @@ def fit_source(
     workspace: Workspace,
 ) -> Fit:
     """Fit activations of any size. `exposure` is the training done by each checkpoint, in any unit."""
-    if exposure.shape != (len(surveys),) or not (exposure.diff() >= 0).all():
+    if exposure.shape != (len(surveys),) or exposure[0] < 0 or not (exposure.diff() >= 0).all():
         raise InputError(
-            f"exposure must give {len(surveys)} values that never decrease; got {exposure.tolist()}"
+            f"exposure must give {len(surveys)} values that rise from 0 or more; got {exposure.tolist()}"
         )
     layout, device, steps = source.layout, workspace.device, range(len(surveys))
     code = learn_code(source, surveys, folds, exposure, settings, seed, workspace)
@@ -145,7 +145,7 @@ def fit_source(
 
     strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)
     presence = infer_presence(
-        strength, settings.threshold, layout, exposure.diff(), hierarchy, generator, device
+        strength, settings.threshold, layout, exposure, hierarchy, generator, device
     )
 
     errors = torch.zeros(2, *variance.shape)

@@ -12,7 +12,8 @@ from crosscoders.prior import MaskModel, Prior
 from crosscoders.strength import Strength
 
 _POWERS = (1.0, 0.8, 0.6, 0.4)
-_FEATURES_FOR_PRIOR, _FEATURES_FOR_POWER = 1024, 192
+_WARPS = (1.0, 0.5, 0.25)
+_FEATURES_FOR_PRIOR, _FEATURES_FOR_CHOICES = 1024, 128
 
 
 @dataclass(frozen=True)
@@ -22,41 +23,46 @@ class Presence:
     prior: Prior
     power: float
     """What the likelihood was raised to."""
+    warp: float
+    """The chain's clock is exposure to this power. Below 1, a token counts for more early in training."""
 
 
 def infer_presence(
     strength: Strength,
     threshold: float,
     layout: Layout,
-    intervals: Tensor,
+    exposure: Tensor,
     hierarchy: bool,
     generator: torch.Generator,
     device: torch.device,
 ) -> Presence:
-    """`intervals` is the training exposure between consecutive checkpoints, in any unit."""
+    """`exposure` is the training done by each checkpoint, in any unit."""
     measured = (strength.value != 0) | (strength.error != 0)
     live = measured.any(0).any(0).nonzero()[:, 0]
     live = live[torch.randperm(len(live), generator=generator)]
     value, error, gap = (each[..., live].to(device) / threshold for each in vars(strength).values())
     density = StrengthDensity.fit(value, error, generator)
-    model = MaskModel(layout, intervals, device)
 
-    few = (..., slice(_FEATURES_FOR_POWER))
+    few = (..., slice(_FEATURES_FOR_CHOICES))
     halves = [density.evidence(value[few] + sign * gap[few], error[few] * 2**0.5) for sign in (1, -1)]
-    power = _choose_power(model, halves[0], halves[1], hierarchy)
+    models = {warp: MaskModel(layout, (exposure**warp).diff(), device) for warp in _WARPS}
+    learned = {warp: model.learn(halves[0], hierarchy) for warp, model in models.items()}
+    warp = max(learned, key=lambda each: learned[each][1])
+    model = models[warp]
+    power = _choose_power(model, learned[warp][0], halves[0], halves[1])
+
     evidence = power * density.evidence(value, error)
-    prior = model.learn(evidence[..., :_FEATURES_FOR_PRIOR], hierarchy)
+    prior, _ = model.learn(evidence[..., :_FEATURES_FOR_PRIOR], hierarchy)
     probability = torch.zeros_like(strength.value)
     probability[..., live] = model.presence(evidence, prior).cpu()
-    return Presence(probability * measured, prior, power)
+    return Presence(probability * measured, prior, power, warp)
 
 
-def _choose_power(model: MaskModel, first: Tensor, second: Tensor, hierarchy: bool) -> float:
+def _choose_power(model: MaskModel, prior: Prior, first: Tensor, second: Tensor) -> float:
     """The power under which one half of the documents best predicts the other half's evidence.
 
     One probe serves all checkpoints, so its errors recur, and a chain would count them again each time.
     """
-    prior = model.learn(first, hierarchy)
 
     def score(power: float) -> float:
         log_odds = model.presence(power * first, prior).logit(eps=1e-6)

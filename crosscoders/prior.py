@@ -52,9 +52,9 @@ class MaskModel:
         self._keep = keep.float().clamp_max(1 - 1e-6).to(device)[:, :, None, None, None]
         self._prevalence = torch.from_numpy(_PREVALENCES).float().to(device)[:, None, None]
 
-    def learn(self, evidence: Tensor, hierarchy: bool = True) -> Prior:
-        """Maximise the marginal likelihood of [step, component, feature] evidence."""
-        table = torch.cat([self._table(chunk) for chunk in self._chunks(evidence)], dim=1)
+    def learn(self, evidence: Tensor, hierarchy: bool = True) -> tuple[Prior, float]:
+        """The prior that best explains [step, component, feature] evidence, and its log likelihood per feature."""
+        table, peaks = (torch.cat(parts, dim=1) for parts in zip(*map(self._table, self._chunks(evidence)), strict=True))
         kinds = sorted(set(self._kinds)) if hierarchy else []
 
         def unpack(logs: np.ndarray) -> Prior:
@@ -67,13 +67,14 @@ class MaskModel:
 
         start = np.log([1, 3, 0.1, 1] + [5] * len(kinds))
         bounds = np.log([(0.02, 200), (0.02, 200), (0.002, 8), (0.3, 4)] + [(0.05, 500)] * len(kinds))
-        return unpack(minimize(loss, start, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-6}).x)
+        best = minimize(loss, start, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-6})
+        return unpack(best.x), float(peaks.sum(0).mean()) - best.fun
 
     def presence(self, evidence: Tensor, prior: Prior) -> Tensor:
         """Smoothed P(B = 1), as [step, component, feature]."""
         results = []
         for chunk in self._chunks(evidence):
-            table = self._table(chunk)
+            table, _ = self._table(chunk)
             joint, messages, links = self._joint(table, prior)
             shared = (joint - joint.logsumexp((1, 2), keepdim=True)).exp()
             own = table * torch.einsum("gkrq,gqp->gkrp", shared / messages, links)
@@ -87,12 +88,13 @@ class MaskModel:
         size = _CHUNK_NUMBERS.get(evidence.device.type, _CHUNK_NUMBERS["cpu"]) // per_feature
         return (chunk.contiguous() for chunk in evidence.split(max(size, 1), dim=2))
 
-    def _table(self, evidence: Tensor) -> Tensor:
-        """[group, feature, rate, prevalence] likelihoods, each (group, feature) scaled to a peak of 1."""
+    def _table(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
+        """[group, feature, rate, prevalence] likelihoods scaled to a peak of 1, and the logs of those peaks."""
         by_edge = filter_chain(evidence[:, None, None], self._keep, self._prevalence).log_likelihood
         groups = torch.arange(len(self._kinds), device=evidence.device)
         logs = torch.einsum("rpck,cg->gkrp", by_edge.double(), (self._group_of[:, None] == groups).double())
-        return (logs - logs.amax((2, 3), keepdim=True)).clamp_min(-600).exp().contiguous()
+        peaks = logs.amax((2, 3), keepdim=True)
+        return (logs - peaks).clamp_min(-600).exp().contiguous(), peaks
 
     def _joint(self, table: Tensor, prior: Prior) -> tuple[Tensor, Tensor, Tensor]:
         """log P(evidence, λ_k, π_k) as [feature, rate, π_k]; each group's factor in it; and P(π_gk | π_k)."""

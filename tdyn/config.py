@@ -110,8 +110,8 @@ class WandbConfig(Section):
     project: str = "tdyn"
     entity: str | None = None
     name: str | None = None
-    mode: Literal["offline", "online", "disabled"] | None = None
-    """By default WANDB_MODE, or else offline."""
+    mode: Literal["offline", "online", "disabled"] = "offline"
+    """WANDB_MODE overrides it."""
 
 
 class Config(Section):

@@ -24,6 +24,9 @@ class Section(BaseModel):
                 near = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
                 hint = f"did you mean {near[0]!r}?" if near else f"the keys are {', '.join(cls.model_fields)}"
                 raise ValueError(f"unknown key {key!r}; {hint}")
+            # pydantic would take YAML's `yes` and `on` for the number 1.
+            if isinstance(given[key], bool) and cls.model_fields[key].annotation is not bool:
+                raise ValueError(f"{key} is {given[key]}, but it is not a switch")
         return {} if given is None else given
 
 

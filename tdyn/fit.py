@@ -63,7 +63,7 @@ def fit_series(source: Activations, config: Config, exposure: Exposure, store: S
                 "steps": source.steps,
                 "components": {component.name: component.width for component in fit.layout.components},
                 "settings": asdict(fit.settings),
-                "prior": asdict(fit.presence.prior) | {"likelihood_power": fit.presence.power},
+                "prior": asdict(fit.presence.prior) | {"power": fit.presence.power, "warp": fit.presence.warp},
                 "exposure": exposure.unit,
                 "sinks": int((fit.code.folds != source.folds).sum()),
             },

@@ -43,9 +43,7 @@ def choose_tasks(names: list[str] | None, table: pd.DataFrame, tokens: int, seed
             raise InputError(
                 f"the task {name} needs {2 * _LEAST_DOCUMENTS} documents, and the probe has {len(pool)}"
             )
-        ranked = pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable")[
-            "sequence"
-        ].to_numpy()
+        ranked = pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable")["sequence"].to_numpy(copy=True)
         # At least half of a domain's documents are left for fitting the readout.
         size = max(min(count, len(pool) // 4), _LEAST_DOCUMENTS)
         tasks.append(Task(name, screen=ranked[size : 2 * size], test=ranked[:size]))

@@ -1,6 +1,7 @@
 """Logging a finished run to W&B. It is offline unless asked otherwise, and its failure costs no result."""
 
 import os
+import shutil
 from typing import Any
 
 from tdyn.config import Config
@@ -12,7 +13,7 @@ _INIT_SECONDS = 30
 
 
 def choose_mode(config: Config) -> str:
-    asked = config.wandb.mode or os.environ.get("WANDB_MODE", "").lower()
+    asked = os.environ.get("WANDB_MODE", "").lower() or config.wandb.mode
     return asked if asked in ("online", "disabled") else "offline"
 
 
@@ -51,4 +52,4 @@ def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
         for row in curves.reset_index().add_prefix("checkpoint/").to_dict("records"):
             tracked.log(row)
         tracked.summary.update(summary)
-        tracked.save(str(run.folder / "report.html"), base_path=str(run.folder), policy="now")
+        shutil.copy(run.folder / "report.html", tracked.dir)

@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+import torch
+
+from crosscoders import Workspace
+from tdyn import Pipeline, load_config
+from tdyn.toy.config import ToyConfig
+from tdyn.toy.training import train_toy
+
+CPU = Workspace(torch.device("cpu"))
+SMALL = [
+    "dictionary={features: 64, active: 6, steps: 200, rank: 64}",
+    "intervene={tokens: 256, edges: 2, components: 2}",
+    "forecast.cutoffs=1",
+    "wandb.mode=disabled",
+    "device=cpu",
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_network(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.delenv("WANDB_MODE", raising=False)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """Six checkpoints, at steps 0 to 150. Sums join the mix after step 60."""
+    mix = {0: {"grammar": 1, "facts": 1}, 60: {"grammar": 1, "facts": 1, "sums": 1}}
+    config = ToyConfig(steps=150, save_every=30, mix=mix, width=32, heads=2, context=16, probe_documents=160)
+    return train_toy(config, tmp_path_factory.mktemp("toy"), progress=False).parent
+
+
+@pytest.fixture
+def series(toy, tmp_path):
+    """A copy of the toy series to damage."""
+    return shutil.copytree(toy, tmp_path / "series")
+
+
+def pipeline(series, out, *overrides):
+    return Pipeline(load_config(series / "tdyn.yaml", [*SMALL, *overrides]), out, progress=False)
+
+
+@pytest.fixture(scope="session")
+def finished(toy, tmp_path_factory):
+    return pipeline(toy, tmp_path_factory.mktemp("run")).run()

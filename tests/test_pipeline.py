@@ -1,0 +1,197 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from crosscoders.planted import plant
+from tdyn import InputError, open_run
+from tdyn.cli import app
+from tdyn.results import MissingResult
+from tests.conftest import SMALL, pipeline
+
+STEPS = [0, 30, 60, 90, 120, 150]
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
+
+
+def stamps(folder):
+    return {path.parent.relative_to(folder).as_posix(): path.stat().st_mtime_ns for path in folder.rglob("record.json")}
+
+
+def redone(folder, work):
+    before = stamps(folder)
+    work()
+    return {name for name, stamp in stamps(folder).items() if before.get(name) != stamp}
+
+
+@pytest.fixture
+def out(finished, tmp_path):
+    return shutil.copytree(finished.folder, tmp_path / "moved")
+
+
+def test_a_moved_run_opens_with_every_result(out):
+    run = open_run(out)
+    assert run.presence.dims == run.strength.dims == run.forecast.dims == ("step", "component", "feature")
+    assert run.presence.shape == (6, 6, 64)
+    assert list(run.presence["step"]) == STEPS
+    assert list(run.forecast["step"]) == [180]
+    assert run.codes.shape == (len(run.tokens), 64)
+    assert {"sequence", "position", "token", "domain"} <= set(run.tokens)
+    assert run.tokens["position"].min() == 1
+    assert {"task", "step", "component", "feature", "effect", "low", "high", "method", "verdict"} <= set(run.effects)
+    assert len(run.effects) == 4 * run.mask.sum()
+    assert set(run.scores["model"]) == {"default", "markov", "last_strength"}
+    summary = json.loads((out / "summary.json").read_text())
+    assert 0 < summary["fvu"] < summary["fvu_masked"] < 0.6
+    assert summary["active"] == pytest.approx(6, rel=0.1)
+    assert set(summary["seconds"]) == {"extract", "fit", "intervene", "forecast", "backtest"}
+
+
+def test_codes_and_directions_rebuild_what_the_model_writes(toy, finished):
+    model, inputs = AutoModelForCausalLM.from_pretrained(toy / "checkpoint-90").requires_grad_(False), []
+    output = model.gpt_neox.layers[1].attention.dense
+    output.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+    model(torch.tensor(finished.code.table["token_id"].to_numpy()).view(-1, 16))
+    tokens, held_out = finished.tokens, finished.tokens["held_out"].to_numpy()
+    write = (inputs[0][..., 16:] @ output.weight[:, 16:].T).numpy()[tokens["sequence"], tokens["position"]]
+    codes = finished.codes.toarray()
+    write, codes = write - write[~held_out].mean(0), codes - codes[~held_out].mean(0)
+    error = write - codes @ finished.directions(90, "L1.H1")
+    sums = finished.held_out.sel(step=90, component="L1.H1")
+    fvu = np.square(error[held_out]).sum() / np.square(write[held_out]).sum()
+    assert fvu == pytest.approx(float(sums["masked_error"] / sums["variance"]), rel=0.01)
+
+
+def test_contexts_are_the_strongest_tokens_in_their_text(toy, finished):
+    feature = int(finished.codes.sum(axis=0).argmax())
+    contexts = finished.contexts(feature, count=5, window=99)
+    np.testing.assert_array_equal(contexts["activation"], np.sort(finished.codes[:, [feature]].data)[:-6:-1])
+    texts = {json.loads(line)["text"] for line in (toy / "probe.jsonl").read_text().splitlines()}
+    assert {row.before + row.token + row.after for row in contexts.itertuples()} <= texts
+
+
+def test_only_what_depends_on_a_change_is_redone(series, out):
+    assert redone(out, pipeline(series, out).run) == set()
+    ablations = {f"intervene/step-{step}" for step in STEPS}
+    assert redone(out, pipeline(series, out, "intervene.edges=1").run) == ablations
+    assert redone(out, pipeline(series, out, "dictionary.active=5").fit) == {"fit"}
+    shutil.copy(series / "checkpoint-30" / "model.safetensors", series / "checkpoint-60")
+    assert redone(out, pipeline(series, out).fit) == {"extract/step-60", "fit"}
+    strength = open_run(out).strength
+    np.testing.assert_array_equal(strength.sel(step=30), strength.sel(step=60))
+
+
+def test_results_of_other_inputs_are_hidden(toy, out):
+    run = pipeline(toy, out, "seed=1").fit()
+    for name in "effects", "forecast", "scores":
+        with pytest.raises(MissingResult, match="made from other inputs"):
+            getattr(run, name)
+    assert "scores" not in json.loads((out / "summary.json").read_text())
+
+
+def test_an_interrupted_stage_resumes_to_the_same_result(toy, finished, tmp_path, monkeypatch):
+    import tdyn.intervene
+
+    whole = tdyn.intervene.checkpoint_dictionary
+
+    def interrupted(source, run, index, tasks):
+        if index == 4:
+            raise KeyboardInterrupt
+        return whole(source, run, index, tasks)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tdyn.intervene, "checkpoint_dictionary", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            pipeline(toy, tmp_path).intervene()
+    assert not open_run(tmp_path).has("intervene")
+    shutil.rmtree(tmp_path / "cache")
+    assert redone(tmp_path, pipeline(toy, tmp_path).intervene) == {"intervene/step-120", "intervene/step-150"}
+    assert open_run(tmp_path).effects.equals(finished.effects)
+
+
+def test_backtest_alone_takes_every_cutoff(toy, out):
+    assert set(pipeline(toy, out).backtest().predictions["cutoff"]) == {30, 60, 90, 120}
+
+
+def test_a_folder_of_someone_elses_is_left_alone(toy, tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(InputError, match="already holds report.html"):
+        pipeline(toy, tmp_path).run()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_two_runs_cannot_write_one_folder(toy, out):
+    with FileLock(out / "run.lock"), pytest.raises(InputError, match="another tdyn is writing"):
+        pipeline(toy, out).fit()
+
+
+def test_a_later_format_is_refused(out):
+    (out / "run.json").write_text('{"tdyn_format": 99}')
+    with pytest.raises(InputError, match="format 99"):
+        open_run(out)
+
+
+def test_a_listed_pair_with_channel_groups_and_streams(toy, tmp_path):
+    listed = "series=[checkpoint-30, checkpoint-150]"
+    run = pipeline(toy, tmp_path, listed, "exposure=", "components={layers: [1], mlp_groups: 2, residual: true}").run()
+    assert list(run.presence["step"]) == [0, 1]
+    assert list(run.presence["component"]) == ["L1.H0", "L1.H1", "L1.MLP0", "L1.MLP1", "L1.RESID"]
+    assert run.directions(1, "L1.MLP1").shape == (64, 32)
+    assert not run.has("backtest")
+
+
+def test_activations_made_elsewhere_run_from_the_command_line(tmp_path):
+    planted = plant(features=16, active=2, layers=2, heads=1, width=8, steps=4, tokens=8192)
+    mask = torch.ones(256, 32, dtype=torch.bool)
+    mask[:, -2:] = False
+    for index, checkpoint in enumerate(planted.checkpoints):
+        tensors = {name: each.view(256, 32, -1).masked_fill(~mask[..., None], torch.nan) for name, each in checkpoint.items()}
+        save_file(tensors | {"mask": mask}, tmp_path / f"step-{5 * index}.safetensors")
+    (tmp_path / "c.yaml").write_text("activations: .\ndictionary: {features: 24, active: 2, steps: 400}")
+    result = cli("run", tmp_path / "c.yaml", "--out", tmp_path / "out", "--set", "wandb.mode=disabled")
+    assert str(tmp_path / "out" / "report.html") in result.stdout
+    run = open_run(tmp_path / "out")
+    assert set(run.tokens["position"]) == set(range(1, 30))
+    assert run.fvu < 0.2
+    assert run.directions(15, "L0.H0").shape == (24, 8)
+    refused = cli("intervene", tmp_path / "c.yaml", "--out", tmp_path / "out")
+    assert (refused.exit_code, "interventions need the models" in refused.stderr) == (1, True)
+
+
+def test_toy_trains_on_the_mix_that_it_records(tmp_path):
+    (tmp_path / "toy.yaml").write_text("steps: 5\nsave_every: 2\nmix: {0: {sums: 1}, 3: {sums: 1, copy: 3}}")
+    assert cli("toy", tmp_path / "toy.yaml", "--out", tmp_path / "s").exit_code == 0
+    assert sorted(path.name for path in tmp_path.glob("s/checkpoint-*")) == [f"checkpoint-{n}" for n in (0, 2, 4, 5)]
+    assert [line.split(",")[-1] for line in (tmp_path / "s/exposure.csv").read_text().split()] == [
+        *("copy", "0.0", "0.0", "0.0", "0.75", "0.75")
+    ]
+    assert "is not empty" in cli("toy", tmp_path / "toy.yaml", "--out", tmp_path / "s", "--set", "seed=1").stderr
+
+
+def test_probe_text_stays_text_in_the_report(series, tmp_path):
+    probe, attack = series / "probe.jsonl", "</script><img/src=x>"
+    probe.write_text(probe.read_text().replace(" = ", f" {attack} ").replace('"facts"', json.dumps(attack)))
+    page = (pipeline(series, tmp_path / "out").run().folder / "report.html").read_text(encoding="utf-8")
+    assert attack not in page
+    assert "&lt;/script&gt;&lt;img/src=x&gt;" in page
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, tdyn.cli; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_a_stage_runs_from_the_command_line(toy, out):
+    overrides = [part for each in SMALL for part in ("--set", each)]
+    result = cli("forecast", toy / "tdyn.yaml", "--out", out, *overrides, "--set", "forecast.until=60")
+    assert "From step 60 to 90" in result.stdout
