@@ -4,7 +4,7 @@ Three small penalties join the squared error, because it alone leaves the featur
 
 - Shrinkage, on Σa², stops features from writing large vectors that cancel and read as strong edges.
 - Locality, on Σ_k a_k Σ_c ‖v_ck‖, prefers features that few components hold: it lets the mask shape the code.
-- Crowding, on a_k times its firing rate, stops features that fire everywhere and act as a dense basis.
+- Crowding, on a_k times its relative firing rate, stops a few features from acting as a dense basis.
 
 Gradients are written out so that everything after the encoder touches only the active entries.
 """
@@ -24,10 +24,11 @@ from crosscoders.workspace import Workspace, take_rows
 
 _LEARNING_RATE = 0.12
 _WARM_UP, _DECAY, _REVIVE_UNTIL = 0.02, 0.5, 0.7
-_SHRINKAGE, _LOCALITY, _CROWDING = 0.03, 0.12, 1.5
+_SHRINKAGE, _LOCALITY, _CROWDING = 0.02, 0.22, 0.035
 _LOCALITY_EVERY = 25
 _REVIVALS = 20
 _COPY_COSINE = 0.9
+_LEAST_FIRINGS_TO_COMPARE = 10
 _REFINEMENTS = 4
 _ENCODE_NUMBERS = 2**22
 
@@ -63,9 +64,7 @@ def train_coder(
     batch = min(max(features, 1024), 4096)
 
     def draw(count: int) -> Tensor:
-        return take_rows(
-            sketch.coordinates, rows[torch.randint(len(rows), (count,), generator=generator)], device
-        )
+        return take_rows(sketch.coordinates, rows[torch.randint(len(rows), (count,), generator=generator)], device)
 
     coder = _initial_coder(draw(max(features, batch)), features, active, generator)
     parameters = [coder.encoder, coder.encoder_bias, coder.decoder, coder.decoder_bias]
@@ -84,11 +83,9 @@ def train_coder(
         optimiser.step()
         normalize(coder.decoder, dim=1, out=coder.decoder)
         if step % max(steps // _REVIVALS, 50) == 0 and step < _REVIVE_UNTIL * steps:
-            _revive(coder, firings, error, generator)
+            _revive(coder, firings, pattern, values, error, generator)
             firings.zero_()
-    cuts = [
-        _batch_top_k(coder.scores(draw(batch) / coder.scale, fast), active, threshold)[2] for _ in range(32)
-    ]
+    cuts = [_batch_top_k(coder.scores(draw(batch) / coder.scale, fast), active, threshold)[2] for _ in range(32)]
     return coder, float(np.mean(cuts))
 
 
@@ -126,7 +123,7 @@ def _set_gradients(
     by_feature, order = pattern.transposed(len(coder.decoder))
     value_gradient = pattern.sample(error, coder.decoder).add_(values, alpha=_SHRINKAGE)[order]
     firings = by_feature.offsets.diff()
-    value_gradient += (firings * (_CROWDING / len(inputs) * values.mean()))[by_feature.rows]
+    value_gradient += (firings * (_CROWDING * values.mean() / firings.float().mean()))[by_feature.rows]
     decoder_gradient = by_feature.times(values[order], error)
     decoder_gradient.addcmul_(locality, by_feature.sums(values[order])[:, None])
     along = torch.linalg.vecdot(decoder_gradient, coder.decoder)
@@ -147,10 +144,15 @@ def _locality_gradient(decoder: Tensor, metrics: Tensor, active: int) -> Tensor:
     return gradient * (_LOCALITY / (len(metrics) * active) ** 0.5)
 
 
-def _revive(coder: Coder, firings: Tensor, error: Tensor, generator: torch.Generator) -> None:
+def _revive(
+    coder: Coder, firings: Tensor, pattern: Pattern, values: Tensor, error: Tensor, generator: torch.Generator
+) -> None:
     """Point features that have stopped firing, or that copy another, at what is worst explained."""
-    similar = (coder.decoder @ coder.decoder.T > _COPY_COSINE).fill_diagonal_(False)
-    redundant = (similar & (firings[:, None] < firings)).any(1)
+    code = error.new_zeros(len(error), len(firings)).index_put_((pattern.rows, pattern.columns), values)
+    code = normalize(code * ((code > 0).sum(0) >= _LEAST_FIRINGS_TO_COMPARE), dim=0)
+    similar = (coder.decoder @ coder.decoder.T > _COPY_COSINE) | (code.T @ code > _COPY_COSINE)
+    seniority = firings.argsort(stable=True).argsort()
+    redundant = (similar & (seniority[:, None] < seniority)).any(1)
     spare = ((firings < 0.005 * firings.mean()) | redundant).nonzero()[:, 0][: len(error)]
     if len(spare) == 0:
         return

@@ -39,9 +39,7 @@ class Regression:
         for columns, held in zip(self.layout.columns, mask.to(cross.device), strict=True):
             support = held.nonzero()[:, 0]
             factor = torch.linalg.cholesky(self._gram[support[:, None], support].double())
-            decoders[support, columns] = torch.cholesky_solve(
-                cross[support, columns].double(), factor
-            ).float()
+            decoders[support, columns] = torch.cholesky_solve(cross[support, columns].double(), factor).float()
         return decoders
 
     def held_out_error(self, decoders: Tensor, cross: Tensor, energy: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ def merge_duplicates(codes: csr_array, gram: Tensor, decoder: Tensor) -> csr_arr
     """
     energy = gram.diagonal()
     spread = energy.clamp_min(1e-30).sqrt()
-    same = (gram / spread / spread[:, None] > _SAME_CODE) | (decoder @ decoder.T > _SAME_DIRECTION)
-    same = (same & (energy > 0) & (energy > 0)[:, None]).fill_diagonal_(False).cpu().numpy()
+    alike = (gram / spread / spread[:, None] > _SAME_CODE) | (decoder @ decoder.T > _SAME_DIRECTION)
+    same = (alike & (energy > 0) & (energy > 0)[:, None]).fill_diagonal_(False).cpu().numpy()
     if not same.any():
         return codes
     features = np.arange(len(same))

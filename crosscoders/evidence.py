@@ -40,9 +40,7 @@ class StrengthDensity:
         sides = torch.stack([self.masses * ~above, self.masses * above], dim=1)
         sides /= sides.sum(0)
         chunks = zip(value.flatten().split(_CHUNK), error.flatten().split(_CHUNK), strict=True)
-        logs = torch.cat(
-            [(_bin_likelihood(*chunk, self.edges) @ sides).log().diff().float() for chunk in chunks]
-        )
+        logs = torch.cat([(_bin_likelihood(*chunk, self.edges) @ sides).log().diff().float() for chunk in chunks])
         return logs.clamp(-_MOST_EVIDENCE, _MOST_EVIDENCE).reshape(value.shape)
 
 

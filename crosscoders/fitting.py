@@ -18,7 +18,7 @@ from crosscoders.settings import Settings
 from crosscoders.sketch import choose_anchors, sketch
 from crosscoders.source import Source, TensorSource
 from crosscoders.strength import Strength, measure_strength
-from crosscoders.survey import Survey, survey
+from crosscoders.survey import Survey, survey_source
 from crosscoders.workspace import Workspace
 
 
@@ -88,22 +88,14 @@ def learn_code(
     training = is_training(folds)
     projected = sketch(source, anchors, training, settings.rank, generator, workspace)
     coder, threshold = train_coder(
-        projected,
-        training.nonzero()[:, 0],
-        settings.features,
-        settings.active,
-        settings.steps,
-        generator,
-        workspace,
+        projected, training.nonzero()[:, 0], settings.features, settings.active, settings.steps, generator, workspace
     )
     values = encode(coder, threshold, projected.coordinates, folds != EXCLUDED, workspace)
     gram = FoldedCode(values, folds, source, workspace.device).gram[:FOLDS].sum(0)
     return Code(merge_duplicates(values, gram, coder.decoder), folds)
 
 
-def measure_strengths(
-    source: Source, surveys: Mapping[int, Survey], code: Code, workspace: Workspace
-) -> Strength:
+def measure_strengths(source: Source, surveys: Mapping[int, Survey], code: Code, workspace: Workspace) -> Strength:
     """The strength of a fixed code at the given checkpoints, with no prior."""
     regression = Regression(FoldedCode(code.values, code.folds, source, workspace.device))
     moments = (
@@ -126,9 +118,7 @@ def fit_source(
 ) -> Fit:
     """Fit activations of any size. `exposure` is the training done by each checkpoint, in any unit."""
     if exposure.shape != (len(surveys),) or exposure[0] < 0 or not (exposure.diff() >= 0).all():
-        raise InputError(
-            f"exposure must give {len(surveys)} values that rise from 0 or more; got {exposure.tolist()}"
-        )
+        raise InputError(f"exposure must give {len(surveys)} values that rise from 0 or more; got {exposure.tolist()}")
     layout, device, steps = source.layout, workspace.device, range(len(surveys))
     code = learn_code(source, surveys, folds, exposure, settings, seed, workspace)
     regression = Regression(FoldedCode(code.values, code.folds, source, device))
@@ -144,9 +134,7 @@ def fit_source(
     mean, scale, variance = (torch.stack(each) for each in zip(*summaries, strict=True))
 
     strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)
-    presence = infer_presence(
-        strength, settings.threshold, layout, exposure, hierarchy, generator, device
-    )
+    presence = infer_presence(strength, settings.threshold, layout, exposure, hierarchy, generator, device)
 
     errors = torch.zeros(2, *variance.shape)
     for step in workspace.progress(steps, "Solving on the mask"):
@@ -195,18 +183,8 @@ def fit(
     if documents is None:
         documents = torch.arange(tokens) // 128
     if documents.shape != (tokens,):
-        raise InputError(
-            f"documents must label each of the {tokens} tokens; got shape {tuple(documents.shape)}"
-        )
-    folds, usable = assign_folds(documents, seed), torch.ones(tokens, dtype=torch.bool)
-    surveys = [
-        survey(
-            zip(source.spans, source.read(index, source.spans), strict=True),
-            source.layout,
-            usable,
-            f"checkpoint {index}",
-        )
-        for index in range(len(checkpoints))
-    ]
+        raise InputError(f"documents must label each of the {tokens} tokens; got shape {tuple(documents.shape)}")
+    folds = assign_folds(documents, seed)
+    surveys = survey_source(source, folds, len(checkpoints))
     clock = torch.tensor(range(len(checkpoints)) if exposure is None else exposure, dtype=torch.float64)
     return fit_source(source, surveys, folds, clock, settings, seed=seed, workspace=workspace)

@@ -47,9 +47,7 @@ class FoldedCode:
         self._blocks: list[list[_Block]] = []
         raw = torch.zeros(FOLDS + 1, self.features + 1, self.features + 1, device=device)
         for span in source.spans:
-            padded = hstack(
-                [codes[span], csr_array(np.ones((len(folds[span]), 1), np.float32))], format="csr"
-            )
+            padded = hstack([codes[span], csr_array(np.ones((len(folds[span]), 1), np.float32))], format="csr")
             entries = padded.tocoo()
             rows, columns, values = (torch.from_numpy(a).to(device) for a in (*entries.coords, entries.data))
             dense = torch.zeros(padded.shape, device=device).index_put_((rows, columns), values)

@@ -59,9 +59,7 @@ def plant(
     def normal(*shape: int) -> Tensor:
         return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
 
-    names = [
-        f"L{layer}.{part}" for layer in range(layers) for part in [*(f"H{h}" for h in range(heads)), "MLP"]
-    ]
+    names = [f"L{layer}.{part}" for layer in range(layers) for part in [*(f"H{h}" for h in range(heads)), "MLP"]]
     rates = np.exp(0.5 * rng.standard_normal(features))
     firing = torch.from_numpy(rng.random((tokens, features)) < rates * active / rates.sum())
     codes = firing * (0.3 * normal(tokens, features)).exp()
@@ -71,9 +69,7 @@ def plant(
     directions, log_scales = normal(len(names), features, width), normal(len(names), 1, 1)
     checkpoints, true_strength = [], []
     for amplitude in amplitudes:
-        directions = normalize(
-            normalize(directions, dim=2) + 0.3 * normal(*directions.shape) / width**0.5, dim=2
-        )
+        directions = normalize(normalize(directions, dim=2) + 0.3 * normal(*directions.shape) / width**0.5, dim=2)
         log_scales = log_scales + 0.5 * normal(len(names), 1, 1)
         signal = (codes - codes.mean(0)) @ (amplitude[..., None] * directions)
         variance = signal.square().mean((1, 2), keepdim=True)
@@ -85,27 +81,24 @@ def plant(
 
     strength = torch.stack(true_strength)
     if strengths == "gap":
-        return Planted(
-            checkpoints, codes, strength, amplitudes > 0, torch.ones_like(strength, dtype=torch.bool)
-        )
+        return Planted(checkpoints, codes, strength, amplitudes > 0, torch.ones_like(strength, dtype=torch.bool))
     relative = strength * 2 * active
     return Planted(checkpoints, codes, strength, relative >= 1, (relative >= 2) | (relative <= 0.5))
 
 
-def _switching_amplitudes(
-    rng: np.random.Generator, steps: int, layers: int, parts: int, features: int
-) -> np.ndarray:
+def _switching_amplitudes(rng: np.random.Generator, steps: int, layers: int, parts: int, features: int) -> np.ndarray:
     shared = rng.beta(4, 10, features)
     prevalence = rng.beta(8 * shared, 8 * (1 - shared), (layers, 1, features))
     mask = rng.random((steps, layers, parts, features)) < prevalence
     for step in range(1, steps):
         mask[step] = np.where(rng.random(mask[step].shape) < 0.8, mask[step - 1], mask[step])
+    # A feature that nothing ever holds is not in the data at all, so it gets one edge at one step.
+    for feature in np.flatnonzero(~mask.any((0, 1, 2))):
+        mask[(*rng.integers([steps, layers, parts]), feature)] = True
     return mask * rng.uniform(0.8, 1.25, mask.shape)
 
 
-def _wandering_amplitudes(
-    rng: np.random.Generator, steps: int, layers: int, parts: int, features: int
-) -> np.ndarray:
+def _wandering_amplitudes(rng: np.random.Generator, steps: int, layers: int, parts: int, features: int) -> np.ndarray:
     logs = rng.standard_normal((steps, layers, parts, features))
     for step in range(1, steps):
         logs[step] = 0.9 * logs[step - 1] + (1 - 0.9**2) ** 0.5 * logs[step]

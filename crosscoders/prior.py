@@ -43,9 +43,7 @@ class MaskModel:
     def __init__(self, layout: Layout, intervals: Tensor, device: torch.device) -> None:
         groups = sorted({(component.layer, component.kind) for component in layout.components})
         self._kinds = [kind for _, kind in groups]
-        self._group_of = torch.tensor(
-            [groups.index((c.layer, c.kind)) for c in layout.components], device=device
-        )
+        self._group_of = torch.tensor([groups.index((c.layer, c.kind)) for c in layout.components], device=device)
         relative = intervals.double() / intervals.double().mean().clamp_min(1e-300)
         keep = torch.exp(-relative[:, None] * torch.from_numpy(_LOG_RATES).exp())
         # Inside, the axes are [step, rate, prevalence, component, feature].
@@ -54,7 +52,9 @@ class MaskModel:
 
     def learn(self, evidence: Tensor, hierarchy: bool = True) -> tuple[Prior, float]:
         """The prior that best explains [step, component, feature] evidence, and its log likelihood per feature."""
-        table, peaks = (torch.cat(parts, dim=1) for parts in zip(*map(self._table, self._chunks(evidence)), strict=True))
+        table, peaks = (
+            torch.cat(parts, dim=1) for parts in zip(*map(self._table, self._chunks(evidence)), strict=True)
+        )
         kinds = sorted(set(self._kinds)) if hierarchy else []
 
         def unpack(logs: np.ndarray) -> Prior:

@@ -28,14 +28,10 @@ class Sketch:
 def choose_anchors(exposure: Tensor, wanted: int) -> list[int]:
     """Spread half by count and half by exposure, so that a crowd of early checkpoints does not own the code."""
     count = len(exposure)
-    places = torch.linspace(0, 1, count) + (exposure - exposure[0]) / (exposure[-1] - exposure[0]).clamp_min(
-        1e-300
-    )
+    places = torch.linspace(0, 1, count) + (exposure - exposure[0]) / (exposure[-1] - exposure[0]).clamp_min(1e-300)
     anchors: list[int] = []
     for target in torch.linspace(float(places[-1]), 0, min(count, wanted)):
-        anchors.append(
-            next(i for i in (places - target).abs().argsort(stable=True).tolist() if i not in anchors)
-        )
+        anchors.append(next(i for i in (places - target).abs().argsort(stable=True).tolist() if i not in anchors))
     return sorted(anchors)
 
 
@@ -61,9 +57,7 @@ def sketch(
         basis = bases[index].to(workspace.device, workspace.fast_type)
         for span, chunk in _scaled(source, checkpoint, anchors[checkpoint], source.spans, workspace):
             projected[span] += (chunk @ basis).to(projected.device)
-    metrics = workspace.zeros(
-        len(source.layout.columns), *[projected.shape[1]] * 2, dtype=workspace.fast_type
-    )
+    metrics = workspace.zeros(len(source.layout.columns), *[projected.shape[1]] * 2, dtype=workspace.fast_type)
     for index, columns in enumerate(source.layout.columns):
         part = bases[:, columns].flatten(0, 1).to(workspace.device, workspace.fast_type)
         metrics[index] = part.T @ part
@@ -101,9 +95,7 @@ def _sample(
     return sample
 
 
-def _principal_directions(
-    sample: Tensor, rank: int, generator: torch.Generator, workspace: Workspace
-) -> Tensor:
+def _principal_directions(sample: Tensor, rank: int, generator: torch.Generator, workspace: Workspace) -> Tensor:
     """Randomised subspace iteration, an anchor at a time. Gives [anchor, width, rank]."""
     anchors, tokens, width = sample.shape
     device, fast = workspace.device, workspace.fast_type

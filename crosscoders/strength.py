@@ -33,7 +33,7 @@ def measure_strength(regression: Regression, moments: Moments) -> Strength:
     deviations = regression.solve_without_each_fold(moments.cross)
     centre = deviations.mean(0)
     deviations -= centre
-    noise = total(sum(deviation.square() for deviation in deviations)) * (FOLDS - 1) / FOLDS
+    noise = torch.stack([total(each.square()) for each in deviations]).sum(0) * (FOLDS - 1) / FOLDS
     square_norm = total(centre.square()) - noise
     square_norms = square_norm + 2 * total(deviations.mul_(centre))
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from crosscoders.folds import EXCLUDED, is_training
 from crosscoders.layout import InputError, Layout
+from crosscoders.source import Source
 
 _SINK_NORM = 8.0
 _ROUNDING_VARIANCE = 1e-10
@@ -22,8 +24,9 @@ class Survey:
     """[token], true on outliers."""
 
 
-def survey(chunks: Iterable[tuple[slice, Tensor]], layout: Layout, usable: Tensor, name: str) -> Survey:
-    """Summarise the usable tokens of one checkpoint's (span, activations) pairs."""
+def survey(chunks: Iterable[tuple[slice, Tensor]], layout: Layout, folds: Tensor, name: str) -> Survey:
+    """Summarise one checkpoint's (span, activations) pairs. The mean and scale are the training tokens'."""
+    usable, training = folds != EXCLUDED, is_training(folds)
     sinks = torch.zeros_like(usable)
     counts, means, squares = [], [], []
     for span, chunk in chunks:
@@ -35,7 +38,7 @@ def survey(chunks: Iterable[tuple[slice, Tensor]], layout: Layout, usable: Tenso
             raise InputError(f"the activations of {name} hold NaN or infinite values")
         outlying = _find_sinks(energy, layout, keep)
         sinks[span] = outlying.cpu()
-        weight = (keep & ~outlying).float()
+        weight = (training[span] & ~sinks[span]).to(chunk)
         mean = weight @ chunk / weight.sum().clamp_min(1)
         counts.append(weight.sum())
         means.append(mean)
@@ -48,6 +51,15 @@ def survey(chunks: Iterable[tuple[slice, Tensor]], layout: Layout, usable: Tenso
     variance = layout.total(square / count.sum())
     variance *= variance > _ROUNDING_VARIANCE * layout.total(mean.square())
     return Survey(mean.float().cpu(), (variance.cpu() / layout.widths).sqrt().float(), sinks)
+
+
+def survey_source(source: Source, folds: Tensor, count: int) -> list[Survey]:
+    """Survey the first `count` checkpoints."""
+    spans = source.spans
+    return [
+        survey(zip(spans, source.read(index, spans), strict=True), source.layout, folds, f"checkpoint {index}")
+        for index in range(count)
+    ]
 
 
 def _find_sinks(energy: Tensor, layout: Layout, keep: Tensor) -> Tensor:

@@ -24,27 +24,19 @@ LEAST_CHECKPOINTS = 3
 _MATCH = 0.7
 
 
-def backtest_series(
-    source: Activations, config: Config, exposure: Exposure, store: Store, few: int | None
-) -> None:
+def backtest_series(source: Activations, config: Config, exposure: Exposure, store: Store, few: int | None) -> None:
     """Take every cutoff, or a `few` spread over the later half of them."""
     if len(source.steps) < LEAST_CHECKPOINTS:
-        raise InputError(
-            f"a backtest needs {LEAST_CHECKPOINTS} checkpoints, and there are {len(source.steps)}"
-        )
+        raise InputError(f"a backtest needs {LEAST_CHECKPOINTS} checkpoints, and there are {len(source.steps)}")
     cutoffs = list(range(1, len(source.steps) - 1))
     if few is not None:
         later = cutoffs[-max(few, len(cutoffs) // 2) :]
         cutoffs = [later[index] for index in spread_evenly(len(later), few)]
     inputs = fit_inputs(source, config, exposure)
     pieces = {index: f"backtest/cutoff-{source.steps[index]}" for index in cutoffs}
-    for index in source.workspace.progress(
-        [i for i in cutoffs if not store.reuse(pieces[i], inputs)], "Backtesting"
-    ):
+    for index in source.workspace.progress([i for i in cutoffs if not store.reuse(pieces[i], inputs)], "Backtesting"):
         with store.writing(pieces[index], inputs) as folder:
-            _predict_and_observe(source, config, exposure, store, index).to_parquet(
-                folder / "predictions.parquet"
-            )
+            _predict_and_observe(source, config, exposure, store, index).to_parquet(folder / "predictions.parquet")
 
 
 def _predict_and_observe(

@@ -56,9 +56,7 @@ class Trial:
         def effect(slopes: Tensor) -> np.ndarray:
             return (slopes * (slopes / 2 - 1)).sum(0).cpu().numpy() / self.tokens.sum()
 
-        edges = [
-            effect(gradients[:, c] @ self._dictionary.decoders[:, c].T * self._code) for c in layout.columns
-        ]
+        edges = [effect(gradients[:, c] @ self._dictionary.decoders[:, c].T * self._code) for c in layout.columns]
         return np.stack(edges), effect(layout.total(gradients * self._writes))
 
     def _remove(self, component: int, amount: Tensor) -> np.ndarray:
@@ -66,9 +64,7 @@ class Trial:
         losses = self._subject.losses(self._ids, {self._subject.layout.names[component]: amount})
         return self._by_sequence(losses - self._baseline)
 
-    def ablate_edge(
-        self, component: int, feature: int, generator: torch.Generator | None = None
-    ) -> np.ndarray:
+    def ablate_edge(self, component: int, feature: int, generator: torch.Generator | None = None) -> np.ndarray:
         """With a generator, a random direction of the same length takes the place of v."""
         direction = self._dictionary.decoders[feature, self._subject.layout.columns[component]]
         if generator is not None:
@@ -85,12 +81,7 @@ class Trial:
 
 
 def measure_edges(
-    screened: np.ndarray,
-    test: Trial,
-    dictionary: Dictionary,
-    names: list[str],
-    config: InterveneConfig,
-    seed: int,
+    screened: np.ndarray, test: Trial, dictionary: Dictionary, names: list[str], config: InterveneConfig, seed: int
 ) -> pd.DataFrame:
     """A row for every present edge. Those screened highest are ablated exactly, on the test's other text."""
     components, features = np.nonzero(dictionary.mask)
@@ -116,9 +107,7 @@ def measure_edges(
     return edges
 
 
-def measure_coverage(
-    screened: np.ndarray, test: Trial, names: list[str], config: InterveneConfig
-) -> pd.DataFrame:
+def measure_coverage(screened: np.ndarray, test: Trial, names: list[str], config: InterveneConfig) -> pd.DataFrame:
     """Coverage is undefined where mean ablation has no clear effect."""
     rows = []
     for component in sorted(np.argsort(-screened, kind="stable")[: config.components].tolist()):

@@ -17,9 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ConfigFile = Annotated[
-    Path, typer.Argument(metavar="CONFIG", help="A YAML file. Its paths are relative to it.")
-]
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file. Its paths are relative to it.")]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write to.")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="a.b=value", help="Override a key.")]
 

@@ -23,9 +23,7 @@ from tdyn.config_file import ConfigPath, Section, beside_config, read_config
 
 def _folder_or_hub_id(name: str, info: ValidationInfo) -> str:
     """A hub id is kept as written. Anything that starts at an existing folder is made absolute."""
-    on_hub = (
-        re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not beside_config(name.split("/")[0], info).exists()
-    )
+    on_hub = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not beside_config(name.split("/")[0], info).exists()
     return name if on_hub else str(beside_config(name, info))
 
 
@@ -149,12 +147,8 @@ class Config(Section):
         if self.activations is None:
             if self.series is None or self.probe is None:
                 raise ValueError("`series` and `probe` are required, or else `activations`")
-        elif (
-            self.series or self.probe or self.tasks or self.tokenizer or self.components != ComponentsConfig()
-        ):
-            raise ValueError(
-                "`activations` has no model: leave out series, probe, tokenizer, components and tasks"
-            )
+        elif self.series or self.probe or self.tasks or self.tokenizer or self.components != ComponentsConfig():
+            raise ValueError("`activations` has no model: leave out series, probe, tokenizer, components and tasks")
         if not (self.components.heads or self.components.mlp or self.components.residual):
             raise ValueError("`components` must leave on at least one of heads, mlp and residual")
         return self

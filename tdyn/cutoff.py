@@ -47,9 +47,7 @@ def look_back(
         surveys = extract(source, store, count)
         clock = torch.from_numpy(exposure.clock(source.steps[:count]))
         code = learn_code(source, surveys, source.folds, clock, settings, config.seed, source.workspace)
-        measured = measure_strengths(
-            source, {index: surveys[index] for index in window}, code, source.workspace
-        )
+        measured = measure_strengths(source, {index: surveys[index] for index in window}, code, source.workspace)
         strength, error = measured.value.numpy(), measured.error.numpy()
     kept = np.flatnonzero(code.folds != EXCLUDED)
     shares = domain_shares(code.values[kept], source.table.iloc[kept])
@@ -73,9 +71,7 @@ def choose_targets(steps: list[int], wanted: ForecastConfig) -> tuple[int, dict[
     horizons = {}
     for target in sorted(set(wanted.steps or [2 * past[-1] - past[-2]])):
         if target <= past[-1]:
-            raise InputError(
-                f"forecast.steps has {target}, not after the cutoff {past[-1]}: set forecast.until"
-            )
+            raise InputError(f"forecast.steps has {target}, not after the cutoff {past[-1]}: set forecast.until")
         horizons[target] = _horizon(past, target)
         if horizons[target] >= len(past):
             raise InputError(
@@ -95,24 +91,16 @@ def _horizon(past: list[int], target: int) -> int:
 
 def forecast_series(source: Activations, config: Config, exposure: Exposure, store: Store) -> None:
     count, horizons = choose_targets(source.steps, config.forecast)
-    inputs = code_inputs(source, config, exposure, count) | {
-        "forecast": digest([source.steps[:count], horizons])
-    }
+    inputs = code_inputs(source, config, exposure, count) | {"forecast": digest([source.steps[:count], horizons])}
     extract(source, store, count)
     if store.reuse("forecast", inputs):
         return
     with store.writing("forecast", inputs) as folder:
         cutoff = look_back(source, config, exposure, store, count, max(horizons.values()))
         plans = [cutoff.plan(exposure, step, horizon) for step, horizon in horizons.items()]
-        probability = np.stack([boosted(cutoff.history, plan) for plan in plans]) * (
-            cutoff.history.firing_rate > 0
-        )
+        probability = np.stack([boosted(cutoff.history, plan) for plan in plans]) * (cutoff.history.firing_rate > 0)
         arrays = {"probability": probability, "strength": cutoff.history.strength[-1] * cutoff.threshold}
-        save_file(
-            {name: array.astype(np.float32) for name, array in arrays.items()}, folder / "arrays.safetensors"
-        )
+        save_file({name: array.astype(np.float32) for name, array in arrays.items()}, folder / "arrays.safetensors")
         save_code(folder, source, cutoff.code)
         about = {"cutoff": source.steps[count - 1], "threshold": cutoff.threshold, "exposure": exposure.unit}
-        write_json(
-            folder / "forecast.json", about | {"steps": list(horizons), "components": source.layout.names}
-        )
+        write_json(folder / "forecast.json", about | {"steps": list(horizons), "components": source.layout.names})

@@ -9,7 +9,5 @@ def domain_shares(codes: csr_array, tokens: pd.DataFrame) -> pd.DataFrame:
     """[feature, domain]. Rates are compared, not counts, so the probe's own mix does not matter."""
     firing = (codes > 0).astype(np.float32)
     groups = tokens.groupby("domain", observed=True).indices if "domain" in tokens else {}
-    rates = pd.DataFrame(
-        {domain: firing[rows].mean(axis=0) for domain, rows in groups.items()}, range(codes.shape[1])
-    )
+    rates = pd.DataFrame({domain: firing[rows].mean(axis=0) for domain, rows in groups.items()}, range(codes.shape[1]))
     return rates.div(rates.sum(axis=1).clip(lower=1e-30), axis=0).rename_axis("feature")

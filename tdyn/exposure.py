@@ -57,9 +57,7 @@ class Exposure:
 
 def read_exposure(path: Path) -> Exposure:
     try:
-        cells = pd.read_csv(
-            path, sep=r"[,;\t]", engine="python", header=None, dtype=str, encoding="utf-8-sig"
-        )
+        cells = pd.read_csv(path, sep=r"[,;\t]", engine="python", header=None, dtype=str, encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the exposure table {path}: {error}") from error
     cells = cells.apply(lambda column: column.str.strip(' "')).replace("", None)
@@ -67,9 +65,7 @@ def read_exposure(path: Path) -> Exposure:
     header = [str(name).lower() for name in cells.iloc[0]] if len(cells) else []
     header = ["learning_rate" if name in ("lr", "learning rate") else name for name in header]
     if "step" not in header or len(cells) < 2 or len(set(header)) < len(header):
-        raise InputError(
-            f"{path} must start with a header of distinct names, `step` among them, and have rows"
-        )
+        raise InputError(f"{path} must start with a header of distinct names, `step` among them, and have rows")
     cells = cells.iloc[1:].set_axis(header, axis=1)
     table = cells.apply(pd.to_numeric, errors="coerce").astype(float)
     for row, column in np.argwhere(~(np.isfinite(table) & (table >= 0)).to_numpy())[:1]:

@@ -3,7 +3,6 @@
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from crosscoders.folds import EXCLUDED
 from crosscoders.survey import Survey, survey
 from tdyn.sources import Activations
 from tdyn.store import Store
@@ -15,23 +14,17 @@ def _piece(source: Activations, index: int) -> str:
 
 def extract(source: Activations, store: Store, count: int) -> list[Survey]:
     """Survey the first `count` checkpoints, where that is not already done."""
-    missing = [
-        index for index in range(count) if not store.reuse(_piece(source, index), source.inputs([index]))
-    ]
+    missing = [index for index in range(count) if not store.reuse(_piece(source, index), source.inputs([index]))]
     for index in source.workspace.progress(missing, "Extracting"):
         with store.writing(_piece(source, index), source.inputs([index])) as folder:
             with source.extracting(index) as (chunks, bases):
                 spans = zip(source.spans, chunks, strict=True)
-                found = survey(spans, source.layout, source.folds != EXCLUDED, str(source.checkpoints[index]))
+                found = survey(spans, source.layout, source.folds, str(source.checkpoints[index]))
             save_file(vars(found), folder / "survey.safetensors")
             save_file(
-                {name: basis.cpu().contiguous().clone() for name, basis in bases.items()},
-                folder / "bases.safetensors",
+                {name: basis.cpu().contiguous().clone() for name, basis in bases.items()}, folder / "bases.safetensors"
             )
-    return [
-        Survey(**load_file(store.folder / _piece(source, index) / "survey.safetensors"))
-        for index in range(count)
-    ]
+    return [Survey(**load_file(store.folder / _piece(source, index) / "survey.safetensors")) for index in range(count)]
 
 
 def load_bases(source: Activations, store: Store, index: int) -> dict[str, Tensor]:

@@ -75,25 +75,21 @@ def _describe_task(run: Run, task: str) -> str:
         sentence += f", from {loss[first]:.2f} at step {first}"
     if len(loss) > 2 and loss.diff().min() < 0:
         end = int(loss.diff().argmin())
-        sentence += f"; it falls most ({-loss.diff().iloc[end]:.2f}) from step {loss.index[end - 1]} to {loss.index[end]}"
+        sentence += (
+            f"; it falls most ({-loss.diff().iloc[end]:.2f}) from step {loss.index[end - 1]} to {loss.index[end]}"
+        )
     exact = run.effects.query("task == @task and step == @last and method == 'exact'")
     if len(exact):
-        sentence += (
-            f". At the end, {(exact['verdict'] == 'used').sum()} of the {len(exact)} edges ablated are used"
-        )
+        sentence += f". At the end, {(exact['verdict'] == 'used').sum()} of the {len(exact)} edges ablated are used"
     return sentence + _describe_leading_head(run.coverage.query("task == @task"), last) + "."
 
 
 def _describe_leading_head(coverage: pd.DataFrame, last: int) -> str:
-    heads = coverage[
-        (coverage["step"] == last) & coverage["component"].str.contains(".H", regex=False)
-    ].dropna()
+    heads = coverage[(coverage["step"] == last) & coverage["component"].str.contains(".H", regex=False)].dropna()
     if heads.empty:
         return ""
     head = heads.loc[heads["whole"].idxmax()]
-    sentence = (
-        f". The head that matters most is {head['component']} (mean ablation costs {head['whole']:.2f})"
-    )
+    sentence = f". The head that matters most is {head['component']} (mean ablation costs {head['whole']:.2f})"
     if head["coverage"] < _LEAST_COVERAGE:
         return sentence + ", which the dictionary does not capture"
     history = coverage[coverage["component"] == head["component"]]

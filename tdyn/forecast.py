@@ -70,9 +70,7 @@ def markov(history: History, plan: Plan) -> np.ndarray:
 
 def last_strength(history: History, plan: Plan) -> np.ndarray:
     """[component, feature] from the strength at the cutoff alone."""
-    curve = IsotonicRegression(y_min=_SURE, y_max=1 - _SURE, out_of_bounds="clip").fit(
-        *_transitions(history, plan)
-    )
+    curve = IsotonicRegression(y_min=_SURE, y_max=1 - _SURE, out_of_bounds="clip").fit(*_transitions(history, plan))
     return curve.predict(history.strength[-1].ravel()).reshape(history.strength[-1].shape)
 
 

@@ -37,9 +37,7 @@ def intervene_series(
             tables: dict[str, list[pd.DataFrame]] = {"effects": [], "coverage": [], "losses": []}
             with source.subject(index) as subject:
                 for task in source.workspace.progress(tasks, f"Ablating step {source.steps[index]}"):
-                    edges, components = Trial(
-                        subject, dictionary, source.ids[task.screen], kept[task.screen]
-                    ).screen()
+                    edges, components = Trial(subject, dictionary, source.ids[task.screen], kept[task.screen]).screen()
                     test = Trial(subject, dictionary, source.ids[task.test], kept[task.test])
                     names, budget = source.layout.names, config.intervene
                     found = {
@@ -65,22 +63,14 @@ def checkpoint_dictionary(source: ModelActivations, run: Run, index: int, tasks:
     reserved = table["sequence"].isin(np.concatenate([[*task.screen, *task.test] for task in tasks]))
     free = (table["fold"] != EXCLUDED) & ~table["document"].isin(table["document"][reserved])
     if not free.any():
-        raise InputError(
-            "the tasks use every document, which leaves none to fit the readout on: give more text"
-        )
+        raise InputError("the tasks use every document, which leaves none to fit the readout on: give more text")
     spans = [span for span in source.spans if free[span].any()]
     affordable = source.workspace.budget // (16 * (source.layout.width + run.code.values.shape[1]))
     wanted = math.ceil(len(spans) * min(_READOUT_TOKENS, affordable) / free.sum())
     spans = [spans[i] for i in spread_evenly(len(spans), wanted)]
     rows = [np.flatnonzero(free[span]) for span in spans]
     writes = torch.cat([chunk[each] for chunk, each in zip(source.read(index, spans), rows, strict=True)])
-    codes = run.code.values[
-        np.concatenate([each + span.start for span, each in zip(spans, rows, strict=True)])
-    ]
+    codes = run.code.values[np.concatenate([each + span.start for span, each in zip(spans, rows, strict=True)])]
     readout = fit_readout(writes.sub_(mean).mul_(inverse_scale), torch.from_numpy(codes.toarray()).to(device))
-    decoders = np.concatenate(
-        [run.directions(step, name, residual=False) for name in source.layout.names], axis=1
-    )
-    return Dictionary(
-        mean, inverse_scale, torch.from_numpy(decoders).to(device), run.mask.values[index], readout
-    )
+    decoders = np.concatenate([run.directions(step, name, residual=False) for name in source.layout.names], axis=1)
+    return Dictionary(mean, inverse_scale, torch.from_numpy(decoders).to(device), run.mask.values[index], readout)

@@ -39,9 +39,7 @@ class Pipeline:
             raise InputError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPU(s)")
         memory, folder = self.config.budget.memory, self._store.folder
         self._workspace = Workspace(device, memory, folder, self._progress if progress else silently)
-        self.exposure = (
-            read_exposure(self.config.exposure) if self.config.exposure else Exposure.of_steps_alone()
-        )
+        self.exposure = read_exposure(self.config.exposure) if self.config.exposure else Exposure.of_steps_alone()
 
     @cached_property
     def source(self) -> Activations:
@@ -52,9 +50,7 @@ class Pipeline:
 
     @cached_property
     def _tasks(self) -> list[Task]:
-        return choose_tasks(
-            self.config.tasks, self.source.table, self.config.intervene.tokens, self.config.seed
-        )
+        return choose_tasks(self.config.tasks, self.source.table, self.config.intervene.tokens, self.config.seed)
 
     @contextmanager
     def _stage(self) -> Iterator[None]:

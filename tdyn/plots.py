@@ -18,9 +18,7 @@ def _figure(traces: list, title: str, x: str, y: str) -> go.Figure:
 
 
 def _lines(table: pd.DataFrame, title: str, y: str) -> go.Figure:
-    traces = [
-        go.Scatter(x=table.index, y=table[name], name=escape(name), mode="lines+markers") for name in table
-    ]
+    traces = [go.Scatter(x=table.index, y=table[name], name=escape(name), mode="lines+markers") for name in table]
     return _figure(traces, title, "step", y).update_layout(showlegend=True)
 
 
@@ -45,15 +43,11 @@ def fvu_by_step(run: Run) -> go.Figure:
 
 def fvu_by_component(run: Run) -> go.Figure:
     sums = run.held_out
-    return _by_component(
-        sums["error"] / sums["variance"].where(sums["variance"] > 0), "Held-out FVU by component"
-    )
+    return _by_component(sums["error"] / sums["variance"].where(sums["variance"] > 0), "Held-out FVU by component")
 
 
 def task_losses(run: Run) -> go.Figure:
-    return _lines(
-        run.losses.pivot(index="step", columns="task", values="loss"), "Loss on each task", "nats per token"
-    )
+    return _lines(run.losses.pivot(index="step", columns="task", values="loss"), "Loss on each task", "nats per token")
 
 
 def component_effects(run: Run, task: str, count: int = 6) -> go.Figure:
@@ -64,9 +58,7 @@ def component_effects(run: Run, task: str, count: int = 6) -> go.Figure:
 
 def calibration(run: Run) -> go.Figure:
     predictions = run.predictions
-    traces = [
-        go.Scatter(x=[0, 1], y=[0, 1], mode="lines", line={"color": "#bbb", "dash": "dot"}, name="perfect")
-    ]
+    traces = [go.Scatter(x=[0, 1], y=[0, 1], mode="lines", line={"color": "#bbb", "dash": "dot"}, name="perfect")]
     for column, name in ("probability", "default"), ("last_strength", "last strength"):
         bins = predictions.groupby(predictions[column] * _CALIBRATION_BINS // 1)[[column, "outcome"]].mean()
         traces.append(go.Scatter(x=bins[column], y=bins["outcome"], mode="lines+markers", name=name))

@@ -93,9 +93,7 @@ def tokenize_probe(
     for row, window in enumerate(chosen[index] for index in order):
         text, end = documents[window.document].text, len(prefix) + len(window.ids)
         ids[row, :end] = prefix + window.ids
-        pieces[row, len(prefix) : end] = [
-            text[a:b] for a, b in zip(window.bounds, window.bounds[1:], strict=False)
-        ]
+        pieces[row, len(prefix) : end] = [text[a:b] for a, b in zip(window.bounds, window.bounds[1:], strict=False)]
     special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
     special |= {tokenizer.bos_token_id, tokenizer.eos_token_id, PADDING}
     usable = ~np.isin(ids, list(special - {None}))
@@ -121,9 +119,7 @@ def _windows(
             bounds = [0, *(end for _, end in offsets)]
             for start in range(0, len(ids) - 1, length):
                 end = start + length
-                windows.append(
-                    _Window(index, ids[start:end], bounds[start : end + 1], 0 < start > len(ids) - length)
-                )
+                windows.append(_Window(index, ids[start:end], bounds[start : end + 1], 0 < start > len(ids) - length))
         if len(windows) >= enough:
             break
     return windows

@@ -28,9 +28,7 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
     if run.has("intervene"):
         tasks = run.coverage["task"].unique()
         figures["effects"] = [plots.task_losses(run), *(plots.component_effects(run, task) for task in tasks)]
-        exact = run.effects[
-            (run.effects["method"] == "exact") & (run.effects["step"] == run.about["steps"][-1])
-        ]
+        exact = run.effects[(run.effects["method"] == "exact") & (run.effects["step"] == run.about["steps"][-1])]
         ranked = exact.sort_values(["task", "effect"], ascending=[True, False])
         edges = ranked.groupby("task").head(_EDGES_SHOWN).to_dict("records")
     templates = Environment(loader=PackageLoader("tdyn", ""), autoescape=True, undefined=StrictUndefined)

@@ -87,11 +87,7 @@ class Run:
 
     def _pieces(self, stage: str) -> list[Path]:
         if not self.has(stage):
-            state = (
-                "is unfinished, or was made from other inputs"
-                if (self.folder / stage).exists()
-                else "is missing"
-            )
+            state = "is unfinished, or was made from other inputs" if (self.folder / stage).exists() else "is missing"
             raise MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {stage}`")
         return list(self._store.current(stage))
 
@@ -152,9 +148,7 @@ class Run:
     @property
     def fvu_by_step(self) -> pd.DataFrame:
         sums = self.held_out.sum("component").to_dataframe()
-        return pd.DataFrame({"fvu": sums["error"], "fvu_masked": sums["masked_error"]}).div(
-            sums["variance"], axis=0
-        )
+        return pd.DataFrame({"fvu": sums["error"], "fvu_masked": sums["masked_error"]}).div(sums["variance"], axis=0)
 
     @cached_property
     def code(self) -> CodeView:
@@ -177,17 +171,12 @@ class Run:
         """The feature's strongest tokens, with the text before and after each."""
         return self.code.contexts(feature, count, window)
 
-    def directions(
-        self, step: int, component: str, *, masked: bool = True, residual: bool = True
-    ) -> np.ndarray:
+    def directions(self, step: int, component: str, *, masked: bool = True, residual: bool = True) -> np.ndarray:
         """v, as [feature, width]. Masked, it is solved on the mask, and an absent feature's row is zero.
 
         It is in the residual stream's coordinates where there is a model, unless `residual` is off.
         """
-        for name, given, known in (
-            ("step", step, self.about["steps"]),
-            ("component", component, self.layout.names),
-        ):
+        for name, given, known in (("step", step, self.about["steps"]), ("component", component, self.layout.names)):
             if given not in known:
                 raise InputError(f"there is no {name} {given!r}: the fit has {', '.join(map(str, known))}")
         with safe_open(self._folder("fit") / f"step-{int(step)}.safetensors", "np") as file:
@@ -231,9 +220,7 @@ class Run:
     def forecast_strength(self) -> xr.DataArray:
         """(component, feature) at the forecast's cutoff."""
         values = load_file(self._folder("forecast") / "arrays.safetensors")["strength"]
-        return xr.DataArray(
-            values, coords=[self.forecast["component"], self.forecast["feature"]], name="strength"
-        )
+        return xr.DataArray(values, coords=[self.forecast["component"], self.forecast["feature"]], name="strength")
 
     @cached_property
     def forecast_code(self) -> CodeView:

@@ -56,9 +56,7 @@ def find_series(series: str | list[CheckpointConfig]) -> list[Checkpoint]:
                 "[{path: OWNER/NAME, revision: step1000, step: 1000}, …]"
             )
         folders = (path for path in Path(series).iterdir() if path.is_dir())
-        return _numbered(
-            {path: path.name for path in folders}, f"{series} has no checkpoint-N or step-N folders"
-        )
+        return _numbered({path: path.name for path in folders}, f"{series} has no checkpoint-N or step-N folders")
     if not series or len({entry.step is None for entry in series}) > 1:
         raise InputError("a listed series needs a checkpoint, and a step on every entry or on none")
     return _in_order(

@@ -78,10 +78,7 @@ class ModelActivations(Activations):
         self._components, self._cache = config.components, cache
         self.table = _build_probe(config.probe, config.tokenizer, self.checkpoints[0], config.seed)
         self.ids = by_sequence(self.table, "token_id")
-        self.recipe = {
-            "probe": digest_table(self.table),
-            "components": digest(config.components.model_dump()),
-        }
+        self.recipe = {"probe": digest_table(self.table), "components": digest(config.components.model_dump())}
         with studying(self.checkpoints[0], self._components, workspace.device) as first:
             self.layout, self._vocabulary = first.layout, first.vocabulary
         if self.ids.max() >= self._vocabulary:
@@ -119,9 +116,7 @@ class ModelActivations(Activations):
     def _run(self, subject: Subject, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
         entry = self._entry(checkpoint)
         step, recipe = entry.split("-")[1:3]
-        self._cache.remove(
-            e for e in self._cache.entries() if e.split("-")[1] == step or e.split("-")[2] != recipe
-        )
+        self._cache.remove(e for e in self._cache.entries() if e.split("-")[1] == step or e.split("-")[2] != recipe)
         keep = spans == self.spans and self._cache.admit(entry, 2 * self.ids.numel() * self.layout.width)
         for span in self.workspace.progress(spans, f"Running step {step}"):
             packed = pack(subject.read(self.ids[span.start // self.context : span.stop // self.context]))
@@ -159,9 +154,7 @@ class FileActivations(Activations):
         self.checkpoints, self.workspace = find_activation_files(folder), workspace
         with self._open(0) as (file, self._shapes):
             mask = file.get_tensor("mask").bool().numpy() if "mask" in file.keys() else None  # noqa: SIM118
-        grids = {tuple(shape[:-1]) for shape in self._shapes.values()} | (
-            set() if mask is None else {mask.shape}
-        )
+        grids = {tuple(shape[:-1]) for shape in self._shapes.values()} | (set() if mask is None else {mask.shape})
         if not self._shapes or len(grids) != 1 or len(grid := grids.pop()) != 2 or 0 in grid:
             raise InputError(
                 f"{self.checkpoints[0]} must hold a [sequence, position, width] tensor for each component, "
@@ -179,10 +172,7 @@ class FileActivations(Activations):
     def _open(self, checkpoint: int) -> Iterator[tuple[Any, dict[str, list[int]]]]:
         try:
             with safe_open(self.checkpoints[checkpoint].location, "pt") as file:
-                yield (
-                    file,
-                    {name: file.get_slice(name).get_shape() for name in sorted(set(file.keys()) - {"mask"})},
-                )
+                yield (file, {name: file.get_slice(name).get_shape() for name in sorted(set(file.keys()) - {"mask"})})
         except (OSError, SafetensorError) as error:
             raise InputError(f"cannot read {self.checkpoints[checkpoint]}: {error}") from error
 

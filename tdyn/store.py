@@ -53,9 +53,7 @@ class Store:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.folder} is not a tdyn run folder: it has no run.json of ours") from error
         if found != FORMAT:
-            raise InputError(
-                f"{self.folder} has format {found}, and this tdyn reads format {FORMAT}: upgrade tdyn"
-            )
+            raise InputError(f"{self.folder} has format {found}, and this tdyn reads format {FORMAT}: upgrade tdyn")
         return manifest
 
     @contextmanager
@@ -64,9 +62,7 @@ class Store:
         if not self._manifest.exists():
             taken = [name for name in _OWN_NAMES if (self.folder / name).exists()]
             if taken:
-                raise InputError(
-                    f"{self.folder} is not a run folder but already holds {taken[0]}: choose another"
-                )
+                raise InputError(f"{self.folder} is not a run folder but already holds {taken[0]}: choose another")
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -43,9 +44,7 @@ class _Tap:
         """For inputs that reach the stream through [component, input, d_model] weights W."""
         count, inputs, d_model = weights.shape
         if inputs >= d_model:
-            return cls(
-                names, read_at, write_at, weights, torch.eye(d_model).to(weights).expand(count, -1, -1)
-            )
+            return cls(names, read_at, write_at, weights, torch.eye(d_model).to(weights).expand(count, -1, -1))
         left, singular, right = torch.linalg.svd(weights.double(), full_matrices=False)
         root = left * singular[:, None] @ left.mT  # (W Wᵀ)^½
         return cls(names, read_at, write_at, root.float(), (left @ right).float())
@@ -62,67 +61,46 @@ class Subject:
     def __init__(self, checkpoint: Checkpoint, components: ComponentsConfig, device: torch.device) -> None:
         self._checkpoint, self._device = checkpoint, device
         self._bridge = _load(checkpoint, device)
+        if not all(hasattr(block, "attn") and hasattr(block, "mlp") for block in self._bridge.blocks):
+            raise InputError(f"{checkpoint} is not a transformer with attention and an MLP in every layer")
         depth = self._bridge.cfg.n_layers
         self._layers = sorted(set(components.layers or range(depth)))
         if self._layers[-1] >= depth:
-            raise InputError(
-                f"components.layers names {self._layers[-1]}, but the layers are 0 to {depth - 1}"
-            )
-        self._taps = [tap for layer in self._layers for tap in self._choose_taps(layer, components)]
-        self.bases = {
-            name: basis for tap in self._taps for name, basis in zip(tap.names, tap.bases, strict=True)
-        }
+            raise InputError(f"components.layers names {self._layers[-1]}, but the layers are 0 to {depth - 1}")
+        parts = {layer: self._parts(layer, components.mlp_groups) for layer in self._layers}
+        wanted = components.heads, components.mlp, components.residual
+        self._taps = [tap for taps in parts.values() for tap in compress(taps, wanted)]
+        self.bases = {name: basis for tap in self._taps for name, basis in zip(tap.names, tap.bases, strict=True)}
         self.layout = Layout.of({name: len(basis) for name, basis in self.bases.items()})
         self.vocabulary: int = self._bridge.cfg.d_vocab
-        self._check_sums(components)
+        if components.heads or components.mlp:
+            self._check_sums(parts)
 
-    def _choose_taps(self, layer: int, components: ComponentsConfig) -> Iterator[_Tap]:
-        """In the layout's order."""
+    def _parts(self, layer: int, groups: int) -> list[_Tap]:
+        """The layer's heads, its MLP and the stream after it, which is the layout's order."""
         block, at = self._bridge.blocks[layer], f"blocks.{layer}."
         identity = torch.eye(self._bridge.cfg.d_model, device=self._device)[None]
-        if components.heads:
-            names = [f"L{layer}.H{head}" for head in range(len(block.attn.W_O))]
-            yield _Tap.projected(names, at + "attn.hook_z", at + "hook_attn_out", block.attn.W_O.detach())
-        if components.mlp and components.mlp_groups == 1:
-            yield _Tap([f"L{layer}.MLP"], at + "hook_mlp_out", at + "hook_mlp_out", None, identity)
-        elif components.mlp:
-            weights, groups = block.mlp.W_out.detach(), components.mlp_groups
+        names = [f"L{layer}.H{head}" for head in range(len(block.attn.W_O))]
+        heads = _Tap.projected(names, at + "attn.hook_z", at + "hook_attn_out", block.attn.W_O.detach())
+        mlp = _Tap([f"L{layer}.MLP"], at + "hook_mlp_out", at + "hook_mlp_out", None, identity)
+        if groups > 1:
+            weights = block.mlp.W_out.detach()
             if len(weights) % groups:
-                raise InputError(
-                    f"components.mlp_groups ({groups}) must divide the MLP's {len(weights)} channels"
-                )
+                raise InputError(f"components.mlp_groups ({groups}) must divide the MLP's {len(weights)} channels")
             names = [f"L{layer}.MLP{group}" for group in range(groups)]
-            yield _Tap.projected(
-                names, at + "mlp.hook_post", at + "hook_mlp_out", weights.unflatten(0, (groups, -1))
-            )
-        if components.residual:
-            yield _Tap([f"L{layer}.RESID"], at + "hook_resid_post", at + "hook_resid_post", None, identity)
+            mlp = _Tap.projected(names, at + "mlp.hook_post", mlp.write_at, weights.unflatten(0, (groups, -1)))
+        return [heads, mlp, _Tap([f"L{layer}.RESID"], at + "hook_resid_post", at + "hook_resid_post", None, identity)]
 
-    def _check_sums(self, components: ComponentsConfig) -> None:
+    def _check_sums(self, parts: dict[int, list[_Tap]]) -> None:
         """Up to a constant bias, a layer's heads and MLP must add up to its change in the stream."""
-        if not (components.heads or components.mlp):
-            return
-        whole = ComponentsConfig(mlp_groups=components.mlp_groups)
-        layers = {
-            layer: [
-                tap
-                for tap in self._taps
-                if tap.names[0].startswith(f"L{layer}.") and "RESID" not in tap.names[0]
-            ]
-            if components.heads and components.mlp
-            else list(self._choose_taps(layer, whole))
-            for layer in self._layers
-        }
-        streams = {layer: [f"blocks.{layer}.hook_resid_{end}" for end in ("pre", "post")] for layer in layers}
-        places = [
-            place for layer in layers for place in [*streams[layer], *(t.read_at for t in layers[layer])]
-        ]
+        entries = {layer: f"blocks.{layer}.hook_resid_pre" for layer in parts}
+        places = [*entries.values(), *(tap.read_at for taps in parts.values() for tap in taps)]
         seen = self._capture(torch.linspace(0, self.vocabulary - 1, 4).long()[None], places)
-        for layer, taps in layers.items():
-            before, after = (seen[place][0] for place in streams[layer])
-            written = sum(torch.einsum("tci,cid->td", t.coordinates(seen[t.read_at]), t.bases) for t in taps)
-            rest = after - before - written
-            if (rest - rest[-1]).norm() > _SUM_TOLERANCE * ((after - before).norm() + 1e-2 * after.norm()):
+        for layer, taps in parts.items():
+            heads, mlp, after = (torch.einsum("tci,cid->td", t.coordinates(seen[t.read_at]), t.bases) for t in taps)
+            change = after - seen[entries[layer]][0]
+            rest = change - heads - mlp
+            if (rest - rest[-1]).norm() > _SUM_TOLERANCE * (change.norm() + 1e-2 * after.norm()):
                 raise InputError(
                     f"{self._checkpoint}: in layer {layer} the heads and MLP do not add up to the residual stream, "
                     f"so this architecture ({self._bridge.cfg.architecture}) cannot be split into components"
@@ -166,9 +144,7 @@ class Subject:
 
         logits = self._forward(ids, [(place, partial(add, change=change)) for place, change in added.items()])
         following = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=PADDING).to(self._device)
-        return cross_entropy(
-            logits.flatten(0, 1), following.flatten(), ignore_index=PADDING, reduction="none"
-        )
+        return cross_entropy(logits.flatten(0, 1), following.flatten(), ignore_index=PADDING, reduction="none")
 
     @torch.no_grad()
     def losses(self, ids: Tensor, removed: Mapping[str, Tensor] | None = None) -> Tensor:
@@ -189,13 +165,10 @@ class Subject:
         results = []
         for batch in self._batches(ids):
             shape = batch.numel(), self._bridge.cfg.d_model
-            zeros = {
-                t.write_at: torch.zeros(shape, device=self._device, requires_grad=True) for t in self._taps
-            }
-            self._token_losses(batch, zeros).sum().backward()
-            results.append(
-                torch.cat([zeros[t.write_at].grad @ t.bases.flatten(0, 1).T for t in self._taps], dim=1)
-            )
+            zeros = {t.write_at: torch.zeros(shape, device=self._device, requires_grad=True) for t in self._taps}
+            slopes = torch.autograd.grad(self._token_losses(batch, zeros).sum(), list(zeros.values()))
+            at = dict(zip(zeros, slopes, strict=True))
+            results.append(torch.cat([at[tap.write_at] @ tap.bases.flatten(0, 1).T for tap in self._taps], dim=1))
         return torch.cat(results)
 
     def release(self) -> None:

@@ -40,10 +40,10 @@ def choose_tasks(names: list[str] | None, table: pd.DataFrame, tokens: int, seed
         # One sequence a document keeps them independent. Text the dictionary has not seen goes first.
         pool = pool.sample(frac=1, random_state=seed).drop_duplicates("document")
         if len(pool) < 2 * _LEAST_DOCUMENTS:
-            raise InputError(
-                f"the task {name} needs {2 * _LEAST_DOCUMENTS} documents, and the probe has {len(pool)}"
-            )
-        ranked = pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable")["sequence"].to_numpy(copy=True)
+            raise InputError(f"the task {name} needs {2 * _LEAST_DOCUMENTS} documents, and the probe has {len(pool)}")
+        ranked = pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable")["sequence"].to_numpy(
+            copy=True
+        )
         # At least half of a domain's documents are left for fitting the readout.
         size = max(min(count, len(pool) // 4), _LEAST_DOCUMENTS)
         tasks.append(Task(name, screen=ranked[size : 2 * size], test=ranked[:size]))

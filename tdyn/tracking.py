@@ -32,9 +32,7 @@ def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
 
     if mode == "online" and not wandb.login(prompt=False, verify=False):
         raise RuntimeError("not logged in; run `wandb login` or set WANDB_API_KEY")
-    settings = wandb.Settings(
-        silent=mode == "offline", console="off", init_timeout=_INIT_SECONDS, x_disable_stats=True
-    )
+    settings = wandb.Settings(silent=mode == "offline", console="off", init_timeout=_INIT_SECONDS, x_disable_stats=True)
     with wandb.init(
         **config.wandb.model_dump(exclude={"mode"}),
         mode=mode,

@@ -9,7 +9,7 @@ from crosscoders.fitting import measure_strengths
 from crosscoders.planted import plant, score_recovery
 from crosscoders.presence import infer_presence
 from crosscoders.source import TensorSource
-from crosscoders.survey import survey
+from crosscoders.survey import survey_source
 from tdyn.config import ComponentsConfig
 from tdyn.series import Checkpoint
 from tdyn.subject import Subject
@@ -33,11 +33,8 @@ def test_planted_fits_agree(memory):
     assert cuda.fvu_masked == pytest.approx(cpu.fvu_masked, abs=0.01)
     assert score_recovery(planted, cuda).mask_f1 >= 0.95
 
-    source, usable = TensorSource(planted.checkpoints), torch.ones(len(planted.codes), dtype=torch.bool)
-    surveys = {
-        step: survey(zip(source.spans, source.read(step, source.spans), strict=True), source.layout, usable, "")
-        for step in range(10)
-    }
+    source = TensorSource(planted.checkpoints)
+    surveys = dict(enumerate(survey_source(source, cpu.code.folds, 10)))
     strength = measure_strengths(source, surveys, cpu.code, workspace)
     torch.testing.assert_close(strength.value, cpu.strength.value, atol=1e-4, rtol=1e-3)
     generator = torch.Generator().manual_seed(0)

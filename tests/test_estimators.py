@@ -15,7 +15,7 @@ from crosscoders.moments import FoldedCode
 from crosscoders.readout import fit_readout
 from crosscoders.source import TensorSource
 from crosscoders.sparse import Pattern
-from crosscoders.survey import survey
+from crosscoders.survey import survey_source
 from tests.conftest import CPU
 
 
@@ -25,9 +25,8 @@ def problem(seed, tokens=5000, signal=1.0, rate=0.2):
     directions = signal * torch.randn(6, 10, generator=torch.Generator().manual_seed(0))
     writes = codes @ directions + torch.randn(tokens, 10, generator=generator) + 5
     source = TensorSource([{"L0.H0": writes[:, :4], "L0.MLP": writes[:, 4:]}])
-    chunks = zip(source.spans, source.read(0, source.spans), strict=True)
-    found = survey(chunks, source.layout, torch.ones(tokens, dtype=torch.bool), "test")
-    return codes, writes, source, found, assign_folds(torch.arange(tokens) // 10, seed)
+    folds = assign_folds(torch.arange(tokens) // 10, seed)
+    return codes, writes, source, survey_source(source, folds, 1)[0], folds
 
 
 def strength_of(seed, **options):
@@ -89,7 +88,9 @@ def test_duplicates_are_merged_and_the_reconstruction_kept():
     codes, *_ = problem(0)
     directions = torch.eye(6)
     halves = torch.arange(len(codes)) % 2
-    copied = torch.column_stack([0.6 * codes[:, 0], codes[:, 1] * halves, codes[:, 2:], 0.4 * codes[:, 0], codes[:, 1] * (1 - halves)])
+    copied = torch.column_stack(
+        [0.6 * codes[:, 0], codes[:, 1] * halves, codes[:, 2:], 0.4 * codes[:, 0], codes[:, 1] * (1 - halves)]
+    )
     decoder = torch.cat([directions, directions[:2]])
     merged = merge_duplicates(csr_array(copied.numpy()), copied.T.cov(), decoder).toarray()
     assert merged.any(0).sum() == 6

@@ -87,7 +87,9 @@ def test_the_backtest_scores_the_forecast_that_would_have_been_made(series, fini
 def history_of(strength):
     steps, _, features = strength.shape
     clock = np.arange(steps, dtype=float)
-    return History(strength, 0.1 * strength, np.full(features, 0.01), np.zeros((features, 0)), clock, np.zeros((steps, 0)))
+    return History(
+        strength, 0.1 * strength, np.full(features, 0.01), np.zeros((features, 0)), clock, np.zeros((steps, 0))
+    )
 
 
 def test_markov_counts_transitions():

@@ -125,7 +125,7 @@ def test_backtest_alone_takes_every_cutoff(toy, out):
 
 def test_a_folder_of_someone_elses_is_left_alone(toy, tmp_path):
     (tmp_path / "report.html").write_text("mine")
-    with pytest.raises(InputError, match="already holds report.html"):
+    with pytest.raises(InputError, match=r"already holds report\.html"):
         pipeline(toy, tmp_path).run()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
@@ -155,7 +155,9 @@ def test_activations_made_elsewhere_run_from_the_command_line(tmp_path):
     mask = torch.ones(256, 32, dtype=torch.bool)
     mask[:, -2:] = False
     for index, checkpoint in enumerate(planted.checkpoints):
-        tensors = {name: each.view(256, 32, -1).masked_fill(~mask[..., None], torch.nan) for name, each in checkpoint.items()}
+        tensors = {
+            name: each.view(256, 32, -1).masked_fill(~mask[..., None], torch.nan) for name, each in checkpoint.items()
+        }
         save_file(tensors | {"mask": mask}, tmp_path / f"step-{5 * index}.safetensors")
     (tmp_path / "c.yaml").write_text("activations: .\ndictionary: {features: 24, active: 2, steps: 400}")
     result = cli("run", tmp_path / "c.yaml", "--out", tmp_path / "out", "--set", "wandb.mode=disabled")

@@ -39,11 +39,12 @@ def test_fvu_equals_a_direct_reconstruction():
     training, held_out = is_training(fit.code.folds), fit.code.folds == HELD_OUT
     scaled = (writes - fit.mean[:, None]) / fit.layout.spread(fit.scale)[:, None]
     torch.testing.assert_close(scaled[:, training].mean(1), torch.zeros_like(fit.mean), atol=1e-4, rtol=0)
-    assert scaled[:, training].square().mean() == pytest.approx(1, abs=1e-4)
+    assert scaled[:, training].square().mean().item() == pytest.approx(1, abs=1e-4)
     code = torch.from_numpy(fit.code.values.toarray()) - fit.code_mean
     for decoders, reported in (fit.decoders, fit.fvu), (fit.masked_decoders, fit.fvu_masked):
         error = scaled - code @ decoders / fit.layout.spread(fit.scale)[:, None]
-        assert reported == pytest.approx(error[:, held_out].square().sum() / scaled[:, held_out].square().sum(), rel=1e-3)
+        direct = error[:, held_out].square().sum() / scaled[:, held_out].square().sum()
+        assert reported == pytest.approx(direct.item(), rel=1e-3)
     assert not fit.masked_decoders[~fit.layout.spread(fit.mask.mT)].any()
 
 
@@ -56,7 +57,7 @@ def test_held_out_tokens_do_not_shape_the_fit():
             writes[held_out] = writes[held_out[torch.randperm(len(held_out))]]
     after = crosscoders.fit(planted.checkpoints, workspace=CPU, **SIZES)
     assert after.fvu > 2 * before.fvu
-    assert (after.mask == before.mask).float().mean() > 0.97
+    assert torch.equal(after.presence.probability, before.presence.probability)
 
 
 def test_rescaling_a_checkpoint_changes_nothing():

@@ -45,7 +45,9 @@ def test_a_run_is_logged_offline_also_when_there_is_no_key(toy, out, mode, monke
         for record in read_records(log)
         if record.HasField("history")
     ]
-    assert {row["checkpoint/step"]: row["checkpoint/fvu"] for row in rows} == pytest.approx(run.fvu_by_step["fvu"].to_dict())
+    assert {row["checkpoint/step"]: row["checkpoint/fvu"] for row in rows} == pytest.approx(
+        run.fvu_by_step["fvu"].to_dict()
+    )
 
 
 def test_a_failure_of_wandb_costs_no_result(toy, out, monkeypatch, capsys):

@@ -15,10 +15,7 @@ class ToyConfig(Section):
     save_every: PositiveInt = 200
     """The first and last steps are saved too."""
     mix: dict[NonNegativeInt, dict[str, NonNegativeFloat]] = Field(
-        default={
-            0: {"grammar": 1, "facts": 1, "sums": 1},
-            COPY_FROM: {"grammar": 1, "facts": 1, "sums": 1, "copy": 3},
-        }
+        default={0: {"grammar": 1, "facts": 1, "sums": 1}, COPY_FROM: {"grammar": 1, "facts": 1, "sums": 1, "copy": 3}}
     )
     """The skills' weights after each step, until the next step listed."""
     layers: PositiveInt = 2
@@ -37,9 +34,7 @@ class ToyConfig(Section):
             raise ValueError("mix must start at step 0")
         for step, weights in self.mix.items():
             if set(weights) - set(SKILLS) or not sum(weights.values()):
-                raise ValueError(
-                    f"mix at step {step} must give weight to some of {', '.join(SKILLS)}, and to no other"
-                )
+                raise ValueError(f"mix at step {step} must give weight to some of {', '.join(SKILLS)}, and to no other")
         if self.width % (4 * self.heads):
             raise ValueError(f"width ({self.width}) must be a multiple of 4 × heads ({self.heads})")
         return self

@@ -8,10 +8,7 @@ import numpy as np
 END, UNKNOWN = "<|endoftext|>", "<|unknown|>"
 _NOUNS = ["cat", "dog", "bird", "fox", "king", "pilot", "baker", "poet"]
 _VERBS = ["run", "sing", "sleep", "jump", "wait", "laugh"]
-_NAMES = [
-    first + second
-    for first, second in product(["Ba", "Ki", "Lo", "Mu", "Ne", "Ta"], ["ra", "mi", "do", "su"])
-]
+_NAMES = [first + second for first, second in product(["Ba", "Ki", "Lo", "Mu", "Ne", "Ta"], ["ra", "mi", "do", "su"])]
 _FACTS = {
     "visits": ["Rome", "Oslo", "Lima", "Cairo", "Delhi", "Quito"],
     "likes": ["tea", "rice", "figs", "jam", "soup", "nuts"],
@@ -44,9 +41,7 @@ def _grammar(rng: np.random.Generator, count: int, length: int) -> np.ndarray:
     subject, other = rng.integers(len(_NOUNS), size=(2, count, length))
     verb = verbs[1 - plural, rng.integers(len(_VERBS), size=(count, length))]
     the, near, stop = _ids(["the", "near", "."])
-    return _sentences(
-        rng, length, the, nouns[plural, subject], near, the, nouns[other_plural, other], verb, stop
-    )
+    return _sentences(rng, length, the, nouns[plural, subject], near, the, nouns[other_plural, other], verb, stop)
 
 
 def _facts(rng: np.random.Generator, count: int, length: int) -> np.ndarray:
@@ -61,9 +56,7 @@ def _sums(rng: np.random.Generator, count: int, length: int) -> np.ndarray:
     digits = _ids(list("0123456789"))
     first, second = rng.integers(10, size=(2, count, length))
     plus, equals, stop = _ids(["+", "=", ";"])
-    return _sentences(
-        rng, length, digits[first], plus, digits[second], equals, digits[(first + second) % 10], stop
-    )
+    return _sentences(rng, length, digits[first], plus, digits[second], equals, digits[(first + second) % 10], stop)
 
 
 def _copy(rng: np.random.Generator, count: int, length: int) -> np.ndarray:

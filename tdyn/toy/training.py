@@ -55,9 +55,7 @@ def train_toy(config: ToyConfig, out: Path | str, *, progress: bool = True) -> P
 def _save_tokenizer(folder: Path) -> None:
     from transformers import PreTrainedTokenizerFast
 
-    words = Tokenizer(
-        models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, unk_token=UNKNOWN)
-    )
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(VOCABULARY)}, unk_token=UNKNOWN))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token=END, unk_token=UNKNOWN).save_pretrained(folder)
 
@@ -104,9 +102,7 @@ def _train(config: ToyConfig, folder: Path, progress: bool) -> pd.DataFrame:
         # Constant after the warm-up, so two runs agree for as long as their mixes do.
         rate = optimiser.param_groups[0]["lr"] = config.learning_rate * min(step / _WARM_UP_STEPS, 1)
         counts = rng.multinomial(config.batch, config.shares(step))
-        parts = [
-            generate(rng, n, config.context) for generate, n in zip(SKILLS.values(), counts, strict=True) if n
-        ]
+        parts = [generate(rng, n, config.context) for generate, n in zip(SKILLS.values(), counts, strict=True) if n]
         ids = torch.from_numpy(np.concatenate(parts)).to(device)
         model(ids, labels=ids).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
