@@ -55,10 +55,12 @@ def _show(run: "Run", reported: bool) -> None:
 def demo(out: Out = Path("tdyn-demo")) -> None:
     """Train a small series, then run everything on it."""
     with _plain_errors():
-        from tdyn.demo import INTRODUCTION, run_demo
+        from tdyn.demo import INTRODUCTION, describe_learning, run_demo
 
         typer.echo(INTRODUCTION)
-        _show(run_demo(out), reported=True)
+        run = run_demo(out)
+        typer.echo(describe_learning(run))
+        _show(run, reported=True)
 
 
 def _stage_command(stage: str) -> Callable[..., None]:

@@ -17,3 +17,8 @@ INTRODUCTION = (
 def run_demo(out: Path) -> Run:
     config = train_toy(ToyConfig(), out / "series")
     return Pipeline(load_config(config), out).run()
+
+
+def describe_learning(run: Run) -> str:
+    losses = run.losses.pivot(index="task", columns="step", values="loss").rename_axis(index=None)
+    return f"\nLoss on each skill, in nats per token:\n{losses.to_string(float_format='{:.2f}'.format)}\n\nFindings:"

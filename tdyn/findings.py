@@ -62,7 +62,7 @@ def _describe_domains(run: Run) -> list[str]:
             f"{held.iloc[-1]:,} at step {held.index[-1]}"
         )
         if len(held) > 2 and held.diff().max() > 0:
-            sentence += f", gaining most by step {held.diff().idxmax()}"
+            sentence += f"; their largest gain, {held.diff().max():,.0f}, comes at step {held.diff().idxmax()}"
         sentences.append(sentence + ".")
     return sentences
 
@@ -73,11 +73,9 @@ def _describe_task(run: Run, task: str) -> str:
     sentence = f"{task} is {loss[last]:.2f} at step {last}"
     if len(loss) > 1:
         sentence += f", from {loss[first]:.2f} at step {first}"
-    if len(loss) > 2 and loss.diff().min() < 0:
-        end = int(loss.diff().argmin())
-        sentence += (
-            f"; it falls most ({-loss.diff().iloc[end]:.2f}) from step {loss.index[end - 1]} to {loss.index[end]}"
-        )
+    if len(loss) > 2 and loss[last] < 0.9 * loss[first]:
+        far = loss.index[loss > loss[last] + 0.1 * (loss[first] - loss[last])][-1]
+        sentence += f", with nine tenths of that fall made by step {loss.index[loss.index > far][0]}"
     exact = run.effects.query("task == @task and step == @last and method == 'exact'")
     if len(exact):
         sentence += f". At the end, {(exact['verdict'] == 'used').sum()} of the {len(exact)} edges ablated are used"
@@ -94,10 +92,11 @@ def _describe_leading_head(coverage: pd.DataFrame, last: int) -> str:
         return sentence + ", which the dictionary does not capture"
     history = coverage[coverage["component"] == head["component"]]
     onset = history["step"][history["effect"] >= head["effect"] / 2].min()
-    return (
-        sentence
-        + f"; its present edges carry {head['coverage']:.0%} of that, and reach half their effect at step {onset}"
-    )
+    sentence += f"; its present edges carry {head['coverage']:.0%} of that"
+    # An onset means nothing if the head went unmeasured at an earlier checkpoint.
+    if coverage["step"].nunique() > 1 and set(coverage["step"][coverage["step"] < onset]) <= set(history["step"]):
+        sentence += f", and reach half their effect at step {onset}"
+    return sentence
 
 
 def _describe_forecast(run: Run) -> str:

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from tdyn.config_file import Section
 from tdyn.toy.language import SKILLS
 
-COPY_FROM = 800
+COPY_FROM = 600
 
 
 class ToyConfig(Section):
@@ -23,7 +23,7 @@ class ToyConfig(Section):
     width: PositiveInt = 64
     context: Annotated[int, Field(ge=16)] = 32
     batch: PositiveInt = 32
-    learning_rate: PositiveFloat = 3e-3
+    learning_rate: PositiveFloat = 1.5e-3
     probe_documents: Annotated[int, Field(ge=8)] = 512
     """For each skill."""
     seed: NonNegativeInt = 0

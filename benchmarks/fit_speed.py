@@ -1,0 +1,67 @@
+"""Extraction plus fit against the bare forward pass, with peak memory and held-out FVU.
+
+python benchmarks/fit_speed.py CONFIG --out NEW_DIR [--set a.b=value]
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoModel
+
+from tdyn import Pipeline, load_config
+from tdyn.subject import quiet_transformers
+
+
+@torch.inference_mode()
+def bare_forward_seconds(pipeline: Pipeline) -> float:
+    """The probe once through each checkpoint in plain transformers: fp32, no hooks, no LM head, no loading.
+
+    It runs at the fastest of several batch sizes.
+    """
+    source, device = pipeline.source, pipeline.source.workspace.device
+    ids = source.ids.clamp_min(0).to(device)
+
+    def seconds(model: torch.nn.Module, sequences: torch.Tensor, batch: int) -> float:
+        started = time.perf_counter()
+        for part in sequences.split(batch):
+            last = model(part, use_cache=False).last_hidden_state
+        last[0, 0, 0].item()  # waits for a GPU
+        return time.perf_counter() - started
+
+    total, best = 0.0, None
+    for checkpoint in source.checkpoints:
+        with quiet_transformers():
+            model = AutoModel.from_pretrained(checkpoint.location, revision=checkpoint.revision, dtype=torch.float32)
+        model.to(device).eval()
+        best = best or min((128, 64, 32, 16, 8), key=lambda batch: seconds(model, ids[: len(ids) // 4], batch))
+        total += seconds(model, ids, best)
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--set", action="append", default=[])
+    arguments = parser.parse_args()
+    if arguments.out.exists():
+        parser.error("--out must be new, or finished work would be reused")
+
+    started = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "tdyn", "fit", *sys.argv[1:]], check=True)
+    command = time.perf_counter() - started
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    bare = bare_forward_seconds(Pipeline(load_config(arguments.config, arguments.set), arguments.out))
+    summary = json.loads((arguments.out / "summary.json").read_text(encoding="utf-8"))
+    figures = {"command_seconds": command, "bare_seconds": bare, "ratio": command / bare, "peak_gb": peak / 1e9}
+    print(json.dumps(figures | {key: summary[key] for key in ("seconds", "fvu", "fvu_masked", "density", "active")}))
+
+
+if __name__ == "__main__":
+    main()
