@@ -1,4 +1,4 @@
-"""The sparse code: a batch top-k dictionary trained on the sketch.
+"""Learning the sparse code: a batch top-k dictionary trained on the sketch.
 
 Three small penalties join the squared error, because it alone leaves the features poorly identified.
 
@@ -11,26 +11,21 @@ Gradients are written out so that everything after the encoder touches only the 
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from scipy.sparse import csr_array, vstack
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from crosscoders.sketch import Sketch
-from crosscoders.source import cut_spans
 from crosscoders.sparse import Pattern
 from crosscoders.workspace import Workspace, take_rows
 
 _LEARNING_RATE = 0.12
 _WARM_UP, _DECAY, _REVIVE_UNTIL = 0.02, 0.5, 0.7
-_SHRINKAGE, _LOCALITY, _CROWDING = 0.02, 0.22, 0.035
+SHRINKAGE, _LOCALITY, _CROWDING = 0.02, 0.22, 0.035
 _LOCALITY_EVERY = 25
 _REVIVALS = 20
 _COPY_COSINE = 0.9
 _LEAST_FIRINGS_TO_COMPARE = 10
-_REFINEMENTS = 4
-_ENCODE_NUMBERS = 2**22
 
 
 @dataclass(frozen=True)
@@ -58,8 +53,8 @@ def train_coder(
     steps: int,
     generator: torch.Generator,
     workspace: Workspace,
-) -> tuple[Coder, float]:
-    """Train on the given rows. Also returns the score above which `active` features fire per token."""
+) -> Coder:
+    """Train on the given rows."""
     device, fast = workspace.device, workspace.fast_type
     batch = min(max(features, 1024), 4096)
 
@@ -73,7 +68,7 @@ def train_coder(
     threshold = 0.0
     for step in workspace.progress(range(1, steps + 1), "Learning the code"):
         inputs = draw(batch).div_(coder.scale)
-        pattern, values, threshold = _batch_top_k(coder.scores(inputs, fast), active, threshold)
+        pattern, values, threshold = batch_top_k(coder.scores(inputs, fast), active, threshold)
         error = coder.error(inputs, pattern, values)
         if (step - 1) % _LOCALITY_EVERY == 0:
             locality = _locality_gradient(coder.decoder, sketch.metrics, active)
@@ -85,8 +80,7 @@ def train_coder(
         if step % max(steps // _REVIVALS, 50) == 0 and step < _REVIVE_UNTIL * steps:
             _revive(coder, firings, pattern, values, error, generator)
             firings.zero_()
-    cuts = [_batch_top_k(coder.scores(draw(batch) / coder.scale, fast), active, threshold)[2] for _ in range(32)]
-    return coder, float(np.mean(cuts))
+    return coder
 
 
 def _initial_coder(sample: Tensor, features: int, active: int, generator: torch.Generator) -> Coder:
@@ -102,7 +96,7 @@ def _initial_coder(sample: Tensor, features: int, active: int, generator: torch.
     )
 
 
-def _batch_top_k(scores: Tensor, active: int, hint: float) -> tuple[Pattern, Tensor, float]:
+def batch_top_k(scores: Tensor, active: int, hint: float) -> tuple[Pattern, Tensor, float]:
     """The batch's largest positive scores. The last batch's threshold spares sorting nearly all of them."""
     wanted, flat = active * len(scores), scores.flatten()
     places = (flat > 0.85 * hint).nonzero()[:, 0]
@@ -121,7 +115,7 @@ def _set_gradients(
 ) -> Tensor:
     """Of the loss summed over the batch. Returns how often each feature fired."""
     by_feature, order = pattern.transposed(len(coder.decoder))
-    value_gradient = pattern.sample(error, coder.decoder).add_(values, alpha=_SHRINKAGE)[order]
+    value_gradient = pattern.sample(error, coder.decoder).add_(values, alpha=SHRINKAGE)[order]
     firings = by_feature.offsets.diff()
     value_gradient += (firings * (_CROWDING * values.mean() / firings.float().mean()))[by_feature.rows]
     decoder_gradient = by_feature.times(values[order], error)
@@ -161,33 +155,3 @@ def _revive(
     coder.decoder[spare] = normalize(-error[worst], dim=1)
     coder.encoder[spare] = coder.decoder[spare] * coder.encoder.norm(dim=1).median()
     coder.encoder_bias[spare] = 0
-
-
-def encode(coder: Coder, threshold: float, sketch: Tensor, keep: Tensor, workspace: Workspace) -> csr_array:
-    """The [token, feature] code, with empty rows for the tokens not kept."""
-    features = len(coder.decoder)
-    blocks = []
-    for span in cut_spans(len(sketch), max(_ENCODE_NUMBERS // features, 4096)):
-        inputs = sketch[span].to(workspace.device) / coder.scale
-        scores = coder.scores(inputs, workspace.fast_type)
-        firing = (scores > threshold) & keep[span, None].to(workspace.device)
-        rows, columns = firing.nonzero().T.contiguous()
-        pattern = Pattern.of(rows, columns, len(inputs))
-        values = _refine(coder, inputs, pattern, scores[rows, columns])
-        arrays = values, columns.int(), pattern.offsets.int()
-        blocks.append(csr_array(tuple(a.cpu().numpy() for a in arrays), shape=(len(inputs), features)))
-    codes = vstack(blocks, format="csr")
-    codes.eliminate_zeros()
-    return codes
-
-
-def _refine(coder: Coder, inputs: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
-    """The encoder picks the features; projected steepest descent brings their values nearer the best."""
-    for _ in range(_REFINEMENTS):
-        gradient = pattern.sample(coder.error(inputs, pattern, values), coder.decoder)
-        gradient.add_(values, alpha=_SHRINKAGE)
-        gradient *= (values > 0) | (gradient < 0)
-        slope = pattern.sums(gradient.square())
-        curvature = pattern.times(gradient, coder.decoder).square_().sum(1) + _SHRINKAGE * slope
-        values = (values - gradient * (slope / curvature.clamp_min(1e-20))[pattern.rows]).clamp_min_(0)
-    return values

@@ -7,9 +7,10 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from crosscoders.code import encode, train_coder
+from crosscoders.code import train_coder
 from crosscoders.decoders import Regression
 from crosscoders.duplicates import merge_duplicates
+from crosscoders.encoding import encode
 from crosscoders.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds, is_training
 from crosscoders.layout import InputError, Layout
 from crosscoders.moments import FoldedCode
@@ -87,10 +88,10 @@ def learn_code(
     anchors = {varying[i]: surveys[varying[i]] for i in choose_anchors(exposure[varying], settings.anchors)}
     training = is_training(folds)
     projected = sketch(source, anchors, training, settings.rank, generator, workspace)
-    coder, threshold = train_coder(
+    coder = train_coder(
         projected, training.nonzero()[:, 0], settings.features, settings.active, settings.steps, generator, workspace
     )
-    values = encode(coder, threshold, projected.coordinates, folds != EXCLUDED, workspace)
+    values = encode(coder, projected.coordinates, folds, settings.active, generator, workspace)
     gram = FoldedCode(values, folds, source, workspace.device).gram[:FOLDS].sum(0)
     return Code(merge_duplicates(values, gram, coder.decoder), folds)
 

@@ -102,16 +102,17 @@ def _describe_leading_head(coverage: pd.DataFrame, last: int) -> str:
 def _describe_forecast(run: Run) -> str:
     forecast = run.forecast
     was, coming = run.forecast_strength >= forecast.attrs["threshold"], forecast.isel(step=0)
+    on, off = float((coming * ~was).sum()), float(((1 - coming) * was).sum())
     return (
-        f"From step {forecast.attrs['cutoff']} to {int(coming['step'])}, about {float((coming * ~was).sum()):,.0f} edges "
-        f"are forecast to switch on and {float(((1 - coming) * was).sum()):,.0f} off "
-        f"(training measured in {forecast.attrs['exposure']})."
+        f"From step {forecast.attrs['cutoff']} to {int(coming['step'])}, about {on:,.0f} edges are forecast to switch "
+        f"on and {off:,.0f} off (training measured in {forecast.attrs['exposure']})."
     )
 
 
 def _describe_backtest(run: Run) -> str:
     score = run.scores.query("model == 'default'").iloc[0]
     return (
-        f"Backtested on {score['cutoffs']} cutoff(s), the forecast has a Brier skill of {score['skill_over_markov']:.2f} "
-        f"over the Markov chain and {score['skill_over_last_strength']:.2f} over last strength."
+        f"Backtested on {score['cutoffs']} cutoff(s), the forecast has a Brier skill of "
+        f"{score['skill_over_markov']:.2f} over the Markov chain and {score['skill_over_last_strength']:.2f} over "
+        "last strength."
     )
