@@ -1,5 +1,7 @@
 """Decoders in closed form: given the code, they are a ridge regression."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -25,13 +27,9 @@ class Regression:
         """[feature, width] decoders from the training tokens' AᵀR."""
         return self._inverse @ cross
 
-    def solve_without_each_fold(self, cross_by_fold: Tensor) -> Tensor:
-        """[fold, feature, width]"""
+    def solve_without_each_fold(self, cross_by_fold: Tensor) -> Iterator[Tensor]:
         cross = cross_by_fold[:FOLDS].sum(0)
-        decoders = torch.empty_like(cross_by_fold[:FOLDS])
-        for fold, inverse in enumerate(self._inverses_without):
-            torch.mm(inverse, cross - cross_by_fold[fold], out=decoders[fold])
-        return decoders
+        return (inverse @ (cross - cross_by_fold[fold]) for fold, inverse in enumerate(self._inverses_without))
 
     def solve_masked(self, cross: Tensor, mask: Tensor) -> Tensor:
         """As `solve`, with each component using only its features in the [component, feature] mask."""

@@ -21,7 +21,7 @@ def merge_duplicates(codes: csr_array, gram: Tensor, decoder: Tensor) -> csr_arr
     if not same.any():
         return codes
     features = np.arange(len(same))
-    target, settled = features.copy(), ~same.any(1)
+    target, settled = features.copy(), same.sum(1) == 0
     for feature in torch.argsort(energy, descending=True, stable=True).tolist():
         if not settled[feature]:
             group = (same[feature] | (features == feature)) & ~settled

@@ -99,11 +99,11 @@ def learn_code(
 def measure_strengths(source: Source, surveys: Mapping[int, Survey], code: Code, workspace: Workspace) -> Strength:
     """The strength of a fixed code at the given checkpoints, with no prior."""
     regression = Regression(FoldedCode(code.values, code.folds, source, workspace.device))
-    moments = (
-        regression.code.moments(checkpoint, surveys[checkpoint])
+    strengths = [
+        measure_strength(regression, regression.code.moments(checkpoint, surveys[checkpoint]))
         for checkpoint in workspace.progress(list(surveys), "Measuring strengths")
-    )
-    return Strength.stack([measure_strength(regression, each) for each in moments])
+    ]
+    return Strength.stack(strengths)
 
 
 def fit_source(
@@ -132,6 +132,7 @@ def fit_source(
         strengths.append(measure_strength(regression, moments))
         shelf[0, step], shelf[1, step] = moments.cross[:FOLDS].sum(0), moments.cross[HELD_OUT]
         summaries.append((moments.mean, moments.scale, moments.energy[HELD_OUT]))
+        del moments  # or two checkpoints' sums would be held at once
     mean, scale, variance = (torch.stack(each) for each in zip(*summaries, strict=True))
 
     strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)

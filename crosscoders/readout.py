@@ -11,6 +11,7 @@ from torch import Tensor
 from crosscoders.survey import reciprocal
 
 _RIDGE_PER_DIMENSION = 0.1
+_RUNS = 24
 _HINGES = (-2.0, 0.0, 0.15, 0.3, 0.45, 0.6)
 
 
@@ -31,7 +32,8 @@ class Readout:
 
 def fit_readout(activations: Tensor, codes: Tensor) -> Readout:
     """A ridge regression on two thirds of the rows; then each feature's hinge and gain on the rest."""
-    apart = torch.arange(len(codes), device=codes.device) % 3 == 0
+    # Runs of rows are set apart, not single ones, because neighbouring tokens share a document.
+    apart = torch.arange(len(codes), device=codes.device) * _RUNS // len(codes) % 3 == 0
     centred = codes - codes.mean(0)
     inputs = activations[~apart]
     gram = (inputs.T @ inputs).double()

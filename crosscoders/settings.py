@@ -23,6 +23,10 @@ class Settings:
     steps: int
     """Optimiser steps on the code."""
 
+    def least_memory(self, width: int) -> int:
+        """Bytes that cannot be moved to disk: one checkpoint's sums by fold, and the Gram matrices and inverses."""
+        return 4 * self.features * (14 * width + 22 * self.features)
+
     @classmethod
     def suited_to(
         cls,

@@ -30,12 +30,16 @@ class Strength:
 def measure_strength(regression: Regression, moments: Moments) -> Strength:
     """‖v‖² is the mean product of estimates from disjoint folds, so noise adds nothing to it on average."""
     total = regression.layout.total
-    deviations = regression.solve_without_each_fold(moments.cross)
-    centre = deviations.mean(0)
-    deviations -= centre
-    noise = torch.stack([total(each.square()) for each in deviations]).sum(0) * (FOLDS - 1) / FOLDS
-    square_norm = total(centre.square()) - noise
-    square_norms = square_norm + 2 * total(deviations.mul_(centre))
+    whole = regression.solve(moments.cross[:FOLDS].sum(0))
+    drift, scatter, along = torch.zeros_like(whole), [], []
+    for decoders in regression.solve_without_each_fold(moments.cross):
+        deviation = decoders.sub_(whole)
+        drift.add_(deviation, alpha=1 / FOLDS)
+        along.append(total(deviation * whole))
+        scatter.append(total(deviation.square_()))
+    noise = (FOLDS - 1) * (torch.stack(scatter).mean(0) - total(drift.square()))
+    square_norm = total(drift.add_(whole).square_()) - noise
+    square_norms = square_norm + 2 * (torch.stack(along) - torch.stack(along).mean(0))
 
     squares, energies = regression.code.squares[:FOLDS, :, None], moments.firing_energy[:FOLDS]
     square, energy = squares.sum(0), energies.sum(0)

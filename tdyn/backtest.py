@@ -15,7 +15,7 @@ from tdyn.cutoff import look_back
 from tdyn.exposure import Exposure
 from tdyn.extract import extract
 from tdyn.fit import fit_inputs
-from tdyn.forecast import MODELS
+from tdyn.forecast import MODELS, can_learn
 from tdyn.results import Run
 from tdyn.sources import Activations
 from tdyn.store import Store
@@ -32,7 +32,7 @@ def backtest_series(source: Activations, config: Config, exposure: Exposure, sto
     if few is not None:
         later = cutoffs[-max(few, len(cutoffs) // 2) :]
         cutoffs = [later[index] for index in spread_evenly(len(later), few)]
-    inputs = fit_inputs(source, config, exposure)
+    inputs = fit_inputs(source, config, exposure) | store.fit_identity()
     pieces = {index: f"backtest/cutoff-{source.steps[index]}" for index in cutoffs}
     for index in source.workspace.progress([i for i in cutoffs if not store.reuse(pieces[i], inputs)], "Backtesting"):
         with store.writing(pieces[index], inputs) as folder:
@@ -67,6 +67,7 @@ def _predict_and_observe(
             "component": np.array(source.layout.names)[component],
             "feature": feature,
             **{column: values[component, feature] for column, values in (by_edge | forecasts).items()},
+            "learned": can_learn(history, plan),
             "match": match.array[feature],
         }
     )

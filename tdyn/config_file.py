@@ -17,7 +17,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        if isinstance(given, str) and "path" in cls.model_fields:
+        if isinstance(given, str | Path) and "path" in cls.model_fields:
             return {"path": given}
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:

@@ -16,7 +16,7 @@ from tdyn.domains import domain_shares
 from tdyn.exposure import Exposure
 from tdyn.extract import extract
 from tdyn.fit import choose_settings, code_inputs, fit_inputs, save_code
-from tdyn.forecast import MEMORY, TRANSITIONS, History, Plan, boosted
+from tdyn.forecast import MEMORY, TRANSITIONS, History, Plan, can_learn, default
 from tdyn.results import Run
 from tdyn.sources import Activations
 from tdyn.store import Store, write_json
@@ -33,13 +33,17 @@ class Cutoff:
         return Plan(horizon, exposure.clock([step])[0], exposure.clock_by_domain([step], self.domains)[0])
 
 
+def _fit_serves(source: Activations, config: Config, exposure: Exposure, store: Store, count: int) -> bool:
+    return count == len(source.steps) and store.reuse("fit", fit_inputs(source, config, exposure))
+
+
 def look_back(
     source: Activations, config: Config, exposure: Exposure, store: Store, count: int, horizon: int
 ) -> Cutoff:
     """Fit a code to the first `count` checkpoints, and measure enough of their history for the horizon."""
     settings = choose_settings(source, config)
     window = range(count)[-(TRANSITIONS + MEMORY + horizon) :]
-    if count == len(source.steps) and store.reuse("fit", fit_inputs(source, config, exposure)):
+    if _fit_serves(source, config, exposure, store, count):
         run = Run(store.folder)
         code = Code(run.code.values, torch.tensor(run.code.table["fold"].to_numpy()))
         strength, error = run.strength.values[window], run.strength_error.values[window]
@@ -91,16 +95,20 @@ def _horizon(past: list[int], target: int) -> int:
 
 def forecast_series(source: Activations, config: Config, exposure: Exposure, store: Store) -> None:
     count, horizons = choose_targets(source.steps, config.forecast)
-    inputs = code_inputs(source, config, exposure, count) | {"forecast": digest([source.steps[:count], horizons])}
+    asked = [source.steps[count - 1], horizons, [exposure.at(step) for step in horizons]]
+    inputs = code_inputs(source, config, exposure, count) | {"forecast": digest(asked)}
+    if shares_fit := _fit_serves(source, config, exposure, store, count):
+        inputs |= store.fit_identity()
     extract(source, store, count)
     if store.reuse("forecast", inputs):
         return
     with store.writing("forecast", inputs) as folder:
         cutoff = look_back(source, config, exposure, store, count, max(horizons.values()))
         plans = [cutoff.plan(exposure, step, horizon) for step, horizon in horizons.items()]
-        probability = np.stack([boosted(cutoff.history, plan) for plan in plans]) * (cutoff.history.firing_rate > 0)
+        probability = np.stack([default(cutoff.history, plan) for plan in plans]) * (cutoff.history.firing_rate > 0)
         arrays = {"probability": probability, "strength": cutoff.history.strength[-1] * cutoff.threshold}
         save_file({name: array.astype(np.float32) for name, array in arrays.items()}, folder / "arrays.safetensors")
         save_code(folder, source, cutoff.code)
         about = {"cutoff": source.steps[count - 1], "threshold": cutoff.threshold, "exposure": exposure.unit}
+        about |= {"shares_fit": shares_fit, "learned": can_learn(cutoff.history, plans[0])}
         write_json(folder / "forecast.json", about | {"steps": list(horizons), "components": source.layout.names})

@@ -43,6 +43,11 @@ class Exposure:
         clocks = [self._accumulate(steps, share) for share in shares.to_numpy().T]
         return np.reshape(clocks, (len(domains), len(steps))).T
 
+    def at(self, step: int) -> dict[str, float]:
+        """All that the table says of the training up to a step."""
+        by_domain = self.clock_by_domain([step], self.domains)[0].tolist()
+        return {self.unit: float(self.clock([step])[0]), **dict(zip(self.domains, by_domain, strict=True))}
+
     def _accumulate(self, steps: Sequence[int], share: np.ndarray) -> np.ndarray:
         ends = np.concatenate([[0], self.table["step"]])
         amounts = np.diff(ends)

@@ -7,12 +7,21 @@ from tdyn.results import Run
 
 _LEAST_COVERAGE = 0.25
 _LEAST_FEATURES = 5
+_LEAST_SWITCHES = 50
+_TOO_FEW = "from last strength alone: the history has too few switches to learn more"
+
+
+def domain_features(run: Run) -> pd.DataFrame:
+    """[feature, domain]: whether the domain has over half the feature's firing rate.
+
+    Every feature has that on one of two domains, so with two it takes three quarters.
+    """
+    return run.domain_shares > (0.75 if run.domain_shares.shape[1] == 2 else 0.5)
 
 
 def edges_by_domain(run: Run) -> pd.DataFrame:
-    """[step, domain]: the edges of features that have over half their firing rate on the domain."""
-    edges = run.mask.sum("component").to_pandas()
-    return edges @ (run.domain_shares > 0.5).astype(int)
+    """[step, domain]: the edges of each domain's features."""
+    return run.mask.sum("component").to_pandas() @ domain_features(run).astype(int)
 
 
 def findings(run: Run) -> list[str]:
@@ -45,13 +54,14 @@ def _describe_turnover(run: Run) -> list[str]:
     busiest = int(np.abs(changes).sum((1, 2)).argmax())
     change = changes[busiest]
     return [
-        f"The mask changes most from step {steps[busiest]} to {steps[busiest + 1]}: {(change > 0).sum():,} edges "
-        f"switch on and {(change < 0).sum():,} off, most of all in {run.layout.names[np.abs(change).sum(1).argmax()]}."
+        f"Between neighbouring checkpoints, the mask changes most from step {steps[busiest]} to {steps[busiest + 1]}: "
+        f"{(change > 0).sum():,} edges switch on and {(change < 0).sum():,} off, "
+        f"most of all in {run.layout.names[np.abs(change).sum(1).argmax()]}."
     ]
 
 
 def _describe_domains(run: Run) -> list[str]:
-    edges, counts = edges_by_domain(run), (run.domain_shares > 0.5).sum()
+    edges, counts = edges_by_domain(run), domain_features(run).sum()
     if len(edges) < 2 or len(counts) < 2:
         return []
     sentences = []
@@ -78,41 +88,51 @@ def _describe_task(run: Run, task: str) -> str:
         sentence += f", with nine tenths of that fall made by step {loss.index[loss.index > far][0]}"
     exact = run.effects.query("task == @task and step == @last and method == 'exact'")
     if len(exact):
-        sentence += f". At the end, {(exact['verdict'] == 'used').sum()} of the {len(exact)} edges ablated are used"
-    return sentence + _describe_leading_head(run.coverage.query("task == @task"), last) + "."
+        verdicts = ", ".join(f"{count} {verdict}" for verdict, count in exact["verdict"].value_counts().items())
+        sentence += f". At the end, its {len(exact)} most promising edges are: {verdicts}"
+    return sentence + describe_leading_head(run.coverage.query("task == @task")) + "."
 
 
-def _describe_leading_head(coverage: pd.DataFrame, last: int) -> str:
-    heads = coverage[(coverage["step"] == last) & coverage["component"].str.contains(".H", regex=False)].dropna()
+def describe_leading_head(coverage: pd.DataFrame) -> str:
+    """From one task's coverage."""
+    heads = coverage[coverage["component"].str.contains(".H", regex=False)]
+    heads = heads[heads["step"] == coverage["step"].max()].dropna()
     if heads.empty:
         return ""
     head = heads.loc[heads["whole"].idxmax()]
-    sentence = f". The head that matters most is {head['component']} (mean ablation costs {head['whole']:.2f})"
+    sentence = f". Of the heads ablated, {head['component']} matters most (mean ablation costs {head['whole']:.2f})"
     if head["coverage"] < _LEAST_COVERAGE:
-        return sentence + ", which the dictionary does not capture"
+        return sentence + ", and the dictionary does not capture it"
+    sentence += f"; its present edges carry {head['coverage']:.0%} of that"
     history = coverage[coverage["component"] == head["component"]]
     onset = history["step"][history["effect"] >= head["effect"] / 2].min()
-    sentence += f"; its present edges carry {head['coverage']:.0%} of that"
-    # An onset means nothing if the head went unmeasured at an earlier checkpoint.
-    if coverage["step"].nunique() > 1 and set(coverage["step"][coverage["step"] < onset]) <= set(history["step"]):
-        sentence += f", and reach half their effect at step {onset}"
-    return sentence
+    before = history[history["step"] < onset]
+    if onset == coverage["step"].min():
+        return sentence + (", and have half their effect from the first checkpoint" if len(history) > 1 else "")
+    # There is no onset to claim if, earlier, the head went unmeasured or mattered without being captured.
+    unmeasured = len(before) < coverage["step"][coverage["step"] < onset].nunique()
+    uncaptured = (before["whole"] >= head["effect"] / 2) & (before["effect"] < _LEAST_COVERAGE * before["whole"])
+    return sentence if unmeasured or uncaptured.any() else sentence + f", and reach half their effect at step {onset}"
 
 
 def _describe_forecast(run: Run) -> str:
     forecast = run.forecast
     was, coming = run.forecast_strength >= forecast.attrs["threshold"], forecast.isel(step=0)
     on, off = float((coming * ~was).sum()), float(((1 - coming) * was).sum())
+    basis = f"exposure in {forecast.attrs['exposure']}" if forecast.attrs["learned"] else _TOO_FEW
     return (
-        f"From step {forecast.attrs['cutoff']} to {int(coming['step'])}, about {on:,.0f} edges are forecast to switch "
-        f"on and {off:,.0f} off (training measured in {forecast.attrs['exposure']})."
+        f"From step {forecast.attrs['cutoff']} to {int(coming['step'])}, about {on:,.0f} edges are forecast to measure "
+        f"newly above the threshold, and {off:,.0f} newly below ({basis})."
     )
 
 
 def _describe_backtest(run: Run) -> str:
-    score = run.scores.query("model == 'default'").iloc[0]
-    return (
-        f"Backtested on {score['cutoffs']} cutoff(s), the forecast has a Brier skill of "
-        f"{score['skill_over_markov']:.2f} over the Markov chain and {score['skill_over_last_strength']:.2f} over "
-        "last strength."
-    )
+    score, predictions = run.scores.query("model == 'default'").iloc[0], run.predictions
+    switches = int((predictions["was"] != predictions["outcome"]).sum())
+    sentence = f"Backtested on {score['cutoffs']} cutoff(s) with {switches:,} switches, the forecast "
+    if switches < _LEAST_SWITCHES:
+        return sentence + "cannot be judged."
+    sentence += f"has a Brier skill of {score['skill_over_markov']:.2f} over the Markov chain"
+    if not predictions["learned"].any():
+        return sentence + f" ({_TOO_FEW})."
+    return sentence + f" and {score['skill_over_last_strength']:.2f} over last strength."

@@ -10,8 +10,9 @@ from scipy.sparse import save_npz
 from crosscoders import Fit, InputError, Settings, fit_source
 from crosscoders.fitting import Code
 from crosscoders.folds import EXCLUDED
+from crosscoders.workspace import GB
 from tdyn.config import Config
-from tdyn.digest import digest, digest_table
+from tdyn.digest import digest
 from tdyn.exposure import Exposure
 from tdyn.extract import extract, load_bases
 from tdyn.sources import Activations
@@ -20,18 +21,25 @@ from tdyn.store import Store, write_json
 
 def choose_settings(source: Activations, config: Config) -> Settings:
     given = config.dictionary.model_dump(exclude_none=True)
-    return Settings.suited_to(int((source.folds != EXCLUDED).sum()), source.layout.width, **given)
+    settings = Settings.suited_to(int((source.folds != EXCLUDED).sum()), source.layout.width, **given)
+    needed, budget = settings.least_memory(source.layout.width) / GB, source.workspace.budget / GB
+    if needed > budget:
+        raise InputError(
+            f"{settings.features:,} features on components {source.layout.width:,} wide need {needed:.3g} GB, and "
+            f"budget.memory is {budget:.3g}: raise it, or choose fewer components.layers or dictionary.features"
+        )
+    return settings
 
 
 def code_inputs(source: Activations, config: Config, exposure: Exposure, count: int) -> dict[str, str]:
     """What any result rests on that uses a code of the first `count` checkpoints."""
-    last = source.steps[count - 1]
-    if config.exposure and last > (end := exposure.table["step"].iloc[-1]):
-        raise InputError(f"{config.exposure} ends at step {end:g}, before checkpoint {last}")
-    return source.inputs(range(count)) | {
-        "dictionary": digest([asdict(choose_settings(source, config)), config.seed]),
-        "exposure": digest_table(exposure.table),
-    }
+    steps = source.steps[:count]
+    if config.exposure and steps[-1] > (end := exposure.table["step"].iloc[-1]):
+        raise InputError(f"{config.exposure} ends at step {end:g}, before checkpoint {steps[-1]}")
+    # By step, so that a checkpoint slipped in earlier counts as a change, and rows added to the plan do not.
+    pasts = {f"past of {step}": digest([steps[:end], exposure.at(step)]) for end, step in enumerate(steps)}
+    dictionary = digest([asdict(choose_settings(source, config)), config.seed])
+    return source.inputs(range(count)) | pasts | {"dictionary": dictionary}
 
 
 def fit_inputs(source: Activations, config: Config, exposure: Exposure) -> dict[str, str]:

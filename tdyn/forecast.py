@@ -74,14 +74,29 @@ def last_strength(history: History, plan: Plan) -> np.ndarray:
     return curve.predict(history.strength[-1].ravel()).reshape(history.strength[-1].shape)
 
 
-def boosted(history: History, plan: Plan) -> np.ndarray:
-    """[component, feature] by boosted trees on strength history and exposure.
-
-    With too few switches to learn from, the trees would fit noise, and `last_strength` stands in.
-    """
+def can_learn(history: History, plan: Plan) -> bool:
+    """With too few switches to learn from, trees would fit noise."""
     before, after = _transitions(history, plan)
-    if ((before >= 1) != after).sum() < _LEAST_SWITCHES or after.all() or not after.any():
-        return last_strength(history, plan)
+    return bool(((before >= 1) != after).sum() >= _LEAST_SWITCHES and after.any() and not after.all())
+
+
+def default(history: History, plan: Plan) -> np.ndarray:
+    """[component, feature] by boosted trees, or by last strength where they cannot learn.
+
+    A plan with less training than any transition learned from gets fewer switches, as a random walk would.
+    """
+    probability = (_boosted if can_learn(history, plan) else last_strength)(history, plan)
+    origins, was = _origins(history, plan), history.strength[-1] >= 1
+    least, planned = (
+        (history.clock[origins + plan.horizon] - history.clock[origins]).min(),
+        plan.clock - history.clock[-1],
+    )
+    if planned < least:
+        probability = was + (probability - was) * (planned / least) ** 0.5
+    return probability.clip(_SURE, 1 - _SURE)
+
+
+def _boosted(history: History, plan: Plan) -> np.ndarray:
     origins, shape = _origins(history, plan), history.strength.shape[1:]
     live = np.flatnonzero(np.broadcast_to(history.firing_rate > 0, shape))
     chosen = np.random.default_rng(0).permutation(live)[: _MOST_ROWS // len(origins)]
@@ -99,7 +114,7 @@ def boosted(history: History, plan: Plan) -> np.ndarray:
         random_state=0,
     ).fit(np.concatenate(inputs), np.concatenate(outcomes))
     present = _describe(history, len(history.strength) - 1, plan.clock, plan.clock_by_domain)
-    return trees.predict_proba(present)[:, 1].reshape(shape).clip(_SURE, 1 - _SURE)
+    return trees.predict_proba(present)[:, 1].reshape(shape)
 
 
 def _describe(history: History, origin: int, clock: float, clock_by_domain: np.ndarray) -> np.ndarray:
@@ -136,5 +151,5 @@ def _share(history: History, by_domain: np.ndarray, total: float) -> np.ndarray:
     return (history.domain_shares @ by_domain / max(total, 1e-30)).round(3)
 
 
-MODELS = {"probability": boosted, "markov": markov, "last_strength": last_strength}
+MODELS = {"probability": default, "markov": markov, "last_strength": last_strength}
 """By the column that each fills."""

@@ -27,7 +27,11 @@ def intervene_series(
     source: ModelActivations, config: Config, tasks: list[Task], store: Store, fit_inputs: dict[str, str]
 ) -> None:
     run = Run(store.folder)
-    inputs = fit_inputs | {"tasks": digest([[task.name for task in tasks], config.intervene.model_dump()])}
+    inputs = (
+        fit_inputs
+        | store.fit_identity()
+        | {"tasks": digest([[task.name for task in tasks], config.intervene.model_dump()])}
+    )
     kept = by_sequence(run.code.table, "fold") != EXCLUDED
     pieces = [f"intervene/step-{step}" for step in source.steps]
     missing = [index for index, piece in enumerate(pieces) if not store.reuse(piece, inputs)]

@@ -17,7 +17,7 @@ from tdyn.exposure import Exposure, read_exposure
 from tdyn.extract import extract
 from tdyn.fit import choose_settings, fit_inputs, fit_series
 from tdyn.intervene import intervene_series
-from tdyn.progress import ConsoleProgress
+from tdyn.progress import ConsoleProgress, console
 from tdyn.report import write_report
 from tdyn.results import Run
 from tdyn.sources import Activations, FileActivations, ModelActivations
@@ -46,21 +46,35 @@ class Pipeline:
         if self.config.activations:
             return FileActivations(self.config.activations, self.config.seed, self._workspace)
         cache = Cache(self._store.folder / "cache", self.config.budget.disk * GB)
-        return ModelActivations(self.config, cache, self._workspace)
+        source = ModelActivations(self.config, cache, self._workspace)
+        if self.exposure.domains and "domain" in source.table:
+            for domain in source.table["domain"].cat.categories:
+                if domain.lower() not in self.exposure.domains:
+                    console.print(f"The exposure table has no column {domain!r}, so that domain counts as untrained.")
+        return source
 
     @cached_property
     def _tasks(self) -> list[Task]:
         return choose_tasks(self.config.tasks, self.source.table, self.config.intervene.tokens, self.config.seed)
 
     @contextmanager
-    def _stage(self) -> Iterator[None]:
+    def _stage(self, publish: bool = False) -> Iterator[None]:
         choose_settings(self.source, self.config)  # bad input should fail before the folder is touched
         with self._store.locked():
             try:
                 yield
             finally:
                 self._progress.close()
-            write_json(self._store.folder / "summary.json", summarise(self._open()))
+            run = self._open()
+            summary = summarise(run)
+            write_json(run.folder / "summary.json", summary)
+            # A report that is already there must never show other results than the summary.
+            if run.has("fit") and (publish or (run.folder / "report.html").exists()):
+                write_report(run, summary)
+            else:
+                (run.folder / "report.html").unlink(missing_ok=True)
+            if publish:
+                log_run(run, summary, self.config)
 
     def _open(self) -> Run:
         return Run(self._store.folder)
@@ -94,9 +108,8 @@ class Pipeline:
 
     def report(self) -> Run:
         """Write report.html and log to W&B, from the fit and whatever else is finished."""
-        with self._stage():
+        with self._stage(publish=True):
             self._fit()
-            self._publish()
         return self._open()
 
     def run(self) -> Run:
@@ -105,7 +118,7 @@ class Pipeline:
         forecasts = len(steps) > 1 or config.forecast.until is not None or config.forecast.steps is not None
         if forecasts:
             choose_targets(steps, config.forecast)
-        with self._stage():
+        with self._stage(publish=True):
             if config.series and config.tasks != []:
                 self._intervene()
             else:
@@ -114,7 +127,6 @@ class Pipeline:
                 forecast_series(self.source, config, self.exposure, self._store)
             if len(steps) >= LEAST_CHECKPOINTS and config.forecast.cutoffs:
                 backtest_series(self.source, config, self.exposure, self._store, few=config.forecast.cutoffs)
-            self._publish()
         return self._open()
 
     def _fit(self) -> None:
@@ -128,10 +140,3 @@ class Pipeline:
         self._fit()
         inputs = fit_inputs(self.source, self.config, self.exposure)
         intervene_series(self.source, self.config, self._tasks, self._store, inputs)
-
-    def _publish(self) -> None:
-        run = self._open()
-        summary = summarise(run)
-        write_json(run.folder / "summary.json", summary)
-        write_report(run, summary)
-        log_run(run, summary, self.config)

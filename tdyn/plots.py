@@ -14,7 +14,7 @@ _CALIBRATION_BINS = 10
 
 def _figure(traces: list, title: str, x: str, y: str) -> go.Figure:
     layout = {"title": title, "xaxis_title": x, "yaxis_title": y, "template": "plotly_white", "height": 400}
-    return go.Figure(traces, layout | {"margin": {"l": 60, "r": 20, "t": 50, "b": 50}})
+    return go.Figure(traces, layout | {"margin": {"l": 60, "r": 20, "t": 50, "b": 50}, "modebar_orientation": "v"})
 
 
 def _lines(table: pd.DataFrame, title: str, y: str) -> go.Figure:

@@ -210,7 +210,7 @@ class Run:
 
     @cached_property
     def forecast(self) -> xr.DataArray:
-        """Its features are those of `forecast_code`, which are the fit's only if the cutoff is the last step."""
+        """Its features are those of `forecast_code`, which are the fit's only if attrs["shares_fit"]."""
         folder = self._folder("forecast")
         about = read_json(folder / "forecast.json")
         values = load_file(folder / "arrays.safetensors")["probability"]

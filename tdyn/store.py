@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -82,6 +83,11 @@ class Store:
         path = self.folder / name / "record.json"
         return read_json(path) if path.is_file() else None
 
+    def fit_identity(self) -> dict[str, str]:
+        """An input of whatever uses the fit's features: another machine numbers them otherwise from the same inputs."""
+        record = self.record("fit")
+        return {"fit": record["id"] if record else ""}
+
     def reuse(self, name: str, inputs: Mapping[str, str]) -> bool:
         """Whether the piece was already made from these inputs. If so, it becomes current."""
         record = self.record(name)
@@ -99,6 +105,7 @@ class Store:
         try:
             yield partial / "new"
             record = {"inputs": inputs, "tdyn": version("tdyn"), "seconds": time.perf_counter() - started}
+            record["id"] = uuid.uuid4().hex
             write_json(partial / "new" / "record.json", record)
             target = self.folder / name
             target.parent.mkdir(exist_ok=True)
@@ -116,7 +123,7 @@ class Store:
 
     def current(self, stage: str) -> dict[Path, dict[str, Any]]:
         """The stage's current pieces and their records."""
-        latest = self.manifest()["inputs"].items()
+        latest = (self.manifest()["inputs"] | self.fit_identity()).items()
         paths = sorted((self.folder / stage).glob("**/record.json"))
         records = {path.parent: read_json(path) for path in paths}
         return {path: record for path, record in records.items() if record["inputs"].items() <= latest}

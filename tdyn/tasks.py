@@ -9,7 +9,8 @@ from crosscoders import InputError
 from crosscoders.folds import EXCLUDED, HELD_OUT
 
 _MOST_DEFAULT_DOMAINS = 8
-_LEAST_DOCUMENTS = 4
+_LEAST_SEQUENCES = 4
+_LEAST_DOCUMENTS = 4 * _LEAST_SEQUENCES
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ def choose_tasks(names: list[str] | None, table: pd.DataFrame, tokens: int, seed
     if "domain" in table:
         sizes = sequences.groupby("domain", observed=True)["document"].nunique()
     if names is None:
-        large = sizes[sizes >= 2 * _LEAST_DOCUMENTS].nlargest(_MOST_DEFAULT_DOMAINS) if len(sizes) else sizes
+        large = sizes[sizes >= _LEAST_DOCUMENTS].nlargest(_MOST_DEFAULT_DOMAINS) if len(sizes) else sizes
         names = [f"loss:{domain}" for domain in sorted(large.index)] or ["loss"]
-    count = max(tokens // (int(table["position"].iloc[-1]) + 1), _LEAST_DOCUMENTS)
+    count = max(tokens // (int(table["position"].iloc[-1]) + 1), _LEAST_SEQUENCES)
     tasks = []
     for name in dict.fromkeys(names):
         known = ["loss", *(f"loss:{domain}" for domain in sizes.index)]
@@ -39,12 +40,12 @@ def choose_tasks(names: list[str] | None, table: pd.DataFrame, tokens: int, seed
         pool = sequences if name == "loss" else sequences[sequences["domain"] == name.removeprefix("loss:")]
         # One sequence a document keeps them independent. Text the dictionary has not seen goes first.
         pool = pool.sample(frac=1, random_state=seed).drop_duplicates("document")
-        if len(pool) < 2 * _LEAST_DOCUMENTS:
-            raise InputError(f"the task {name} needs {2 * _LEAST_DOCUMENTS} documents, and the probe has {len(pool)}")
+        if len(pool) < _LEAST_DOCUMENTS:
+            raise InputError(f"the task {name} needs {_LEAST_DOCUMENTS} documents, and the probe has {len(pool)}")
         ranked = pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable")["sequence"].to_numpy(
             copy=True
         )
         # At least half of a domain's documents are left for fitting the readout.
-        size = max(min(count, len(pool) // 4), _LEAST_DOCUMENTS)
+        size = min(count, len(pool) // 4)
         tasks.append(Task(name, screen=ranked[size : 2 * size], test=ranked[:size]))
     return tasks

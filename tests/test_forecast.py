@@ -9,7 +9,7 @@ import tdyn.cutoff
 from tdyn import InputError
 from tdyn.config import ForecastConfig
 from tdyn.cutoff import choose_targets
-from tdyn.forecast import MODELS, History, Plan, markov
+from tdyn.forecast import MODELS, History, Plan, default, markov
 from tdyn.scoring import score_predictions
 from tests.conftest import pipeline
 
@@ -104,6 +104,14 @@ def test_each_model_gains_from_what_it_sees_on_edges_with_trends():
     history, plan = history_of(strength[:-1]), Plan(1, 9, np.zeros(0))
     brier = {name: np.mean((model(history, plan) - (strength[-1] >= 1)) ** 2) for name, model in MODELS.items()}
     assert brier["probability"] < 0.8 * brier["last_strength"] < 0.8 * brier["markov"]
+
+
+def test_less_training_brings_fewer_switches():
+    history = history_of(np.exp(0.3 * np.random.default_rng(0).standard_normal((6, 4, 200)).cumsum(0)))
+    was = history.strength[-1] >= 1
+    usual, quarter, none = (np.abs(default(history, Plan(1, 5 + x, np.zeros(0))) - was).sum() for x in (1, 0.25, 0))
+    assert quarter == pytest.approx(usual / 2, rel=0.01)
+    assert none < 0.1
 
 
 def test_scores_have_their_textbook_values():

@@ -175,6 +175,7 @@ def test_a_broken_series_is_refused(damage, message, series, tmp_path):
         ("components.mlp_groups=7", "must divide"),
         ("tasks=[loss:sum]", "no task 'loss:sum'.*loss:sums"),
         ("forecast.steps=[30]", "not after the cutoff"),
+        ("budget.memory=0.0001", "need .* GB, and budget.memory is 0.0001"),
         ("device=cuda:99", "GPU"),
     ],
 )

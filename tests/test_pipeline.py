@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from crosscoders.planted import plant
-from tdyn import InputError, open_run
+from tdyn import Config, InputError, Pipeline, open_run
 from tdyn.cli import app
 from tdyn.results import MissingResult
 from tests.conftest import SMALL, pipeline
@@ -97,6 +97,37 @@ def test_results_of_other_inputs_are_hidden(toy, out):
         with pytest.raises(MissingResult, match="made from other inputs"):
             getattr(run, name)
     assert "scores" not in json.loads((out / "summary.json").read_text())
+
+
+def test_a_fit_made_again_from_the_same_inputs_invalidates_what_used_its_features(toy, out):
+    shutil.rmtree(out / "fit")
+    run = pipeline(toy, out, "budget.memory=0.003").fit()
+    assert [run.has(stage) for stage in ("intervene", "forecast", "backtest")] == [False] * 3
+
+
+def test_the_report_follows_the_results(toy, out):
+    run = pipeline(toy, out, "dictionary.features=48").fit()
+    assert "48 features explain" in (run.folder / "report.html").read_text(encoding="utf-8")
+    pipeline(toy, out, "seed=1").extract()
+    assert not (out / "report.html").exists()
+
+
+def test_a_longer_plan_redoes_only_the_forecast(series, out):
+    with (series / "exposure.csv").open("a") as table:
+        table.write("180,99999,0.0015,0,0,0,1\n")
+    assert redone(out, pipeline(series, out).run) == {"forecast"}
+
+
+def test_a_checkpoint_slipped_in_before_the_cutoff_hides_the_forecast(series, tmp_path):
+    (series / "checkpoint-60").rename(series / "aside")
+    pipeline(series, tmp_path / "out", "forecast.until=90").forecast()
+    (series / "aside").rename(series / "checkpoint-60")
+    assert not pipeline(series, tmp_path / "out").fit().has("forecast")
+
+
+def test_a_config_can_be_built_in_python(toy, tmp_path):
+    config = Config(series=[toy / "checkpoint-150"], probe=toy / "probe.jsonl", dictionary={"steps": 50}, tasks=[])
+    assert Pipeline(config, tmp_path, progress=False).fit().presence.shape == (1, 6, 64)
 
 
 def test_an_interrupted_stage_resumes_to_the_same_result(toy, finished, tmp_path, monkeypatch):
