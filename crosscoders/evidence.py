@@ -15,6 +15,19 @@ _MOST_EVIDENCE = 12.0
 
 
 @dataclass(frozen=True)
+class Evidence:
+    log_ratio: Tensor
+    """log L₁/L₀ for the chain's state."""
+    above_if_off: Tensor
+    """The probability that the true strength reaches the threshold, given the state."""
+    above_if_on: Tensor
+
+    def presence(self, on: Tensor) -> Tensor:
+        """P(B = 1), from the probability that the chain is on."""
+        return torch.lerp(self.above_if_off, self.above_if_on, on).clamp(0, 1)
+
+
+@dataclass(frozen=True)
 class StrengthDensity:
     """A histogram of true strengths, in units of the threshold, with an edge at 1."""
 
@@ -34,14 +47,25 @@ class StrengthDensity:
             masses /= masses.sum()
         return cls(edges, masses)
 
-    def evidence(self, value: Tensor, error: Tensor) -> Tensor:
-        """log L₁/L₀, where L_b integrates the measurement's likelihood over side b of the threshold."""
-        above = self.edges[:-1] >= 1
-        sides = torch.stack([self.masses * ~above, self.masses * above], dim=1)
-        sides /= sides.sum(0)
-        chunks = zip(value.flatten().split(_CHUNK), error.flatten().split(_CHUNK), strict=True)
-        logs = torch.cat([(_bin_likelihood(*chunk, self.edges) @ sides).log().diff().float() for chunk in chunks])
-        return logs.clamp(-_MOST_EVIDENCE, _MOST_EVIDENCE).reshape(value.shape)
+    def evidence(self, value: Tensor, error: Tensor, overlap: float = 0.0) -> Evidence:
+        """Integrate each measurement's likelihood over the strengths that each state of the chain gives.
+
+        With no overlap, a state gives only its own side of the threshold. But real strengths drift across it,
+        so a precise measurement just over must outweigh neighbours that were under. The states therefore share
+        the strengths within about `overlap` octaves of the threshold.
+        """
+        octaves = ((self.edges[1:] + self.edges[:-1]) / 2).log2()
+        above = (octaves > 0).double()
+        on = torch.sigmoid(octaves / overlap) if overlap else above
+        states = self.masses[:, None] * torch.stack([1 - on, on], dim=1)
+        states /= states.sum(0)
+        weights = torch.cat([states, states * above[:, None]], dim=1)
+        results = []
+        for chunk in zip(value.flatten().split(_CHUNK), error.flatten().split(_CHUNK), strict=True):
+            likelihood, part_above = (_bin_likelihood(*chunk, self.edges) @ weights).split(2, dim=1)
+            log_ratio = likelihood.log().diff().clamp(-_MOST_EVIDENCE, _MOST_EVIDENCE)
+            results.append(torch.cat([log_ratio, part_above / likelihood], dim=1).float())
+        return Evidence(*torch.cat(results).T.reshape(3, *value.shape))
 
 
 def _bin_likelihood(value: Tensor, error: Tensor, edges: Tensor) -> Tensor:

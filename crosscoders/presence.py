@@ -1,6 +1,7 @@
 """Presence: the probability that an edge's true strength is at least the threshold."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from crosscoders.layout import Layout
 from crosscoders.prior import MaskModel, Prior
 from crosscoders.strength import Strength
 
-_POWERS = (1.0, 0.8, 0.6, 0.4)
+_POWERS = (1.0, 0.7, 0.4)
 _WARPS = (1.0, 0.5, 0.25)
+_OVERLAPS = (0.0, 0.15, 0.4, 1.0)
 _FEATURES_FOR_PRIOR, _FEATURES_FOR_CHOICES = 1024, 128
 
 
@@ -22,9 +24,11 @@ class Presence:
     """[step, component, feature], smoothed: it has read every checkpoint."""
     prior: Prior
     power: float
-    """What the likelihood was raised to."""
+    """What the likelihood was raised to, because one probe's errors recur at every checkpoint."""
     warp: float
     """The chain's clock is exposure to this power. Below 1, a token counts for more early in training."""
+    overlap: float
+    """Octaves of strength about the threshold that both of the chain's states can give."""
 
 
 def infer_presence(
@@ -44,28 +48,35 @@ def infer_presence(
     density = StrengthDensity.fit(value, error, generator)
 
     few = (..., slice(_FEATURES_FOR_CHOICES))
-    halves = [density.evidence(value[few] + sign * gap[few], error[few] * 2**0.5) for sign in (1, -1)]
+    halves = [(value[few] + sign * gap[few], error[few] * 2**0.5) for sign in (1, -1)]
     models = {warp: MaskModel(layout, (exposure**warp).diff(), device) for warp in _WARPS}
-    learned = {warp: model.learn(halves[0], hierarchy) for warp, model in models.items()}
-    warp = max(learned, key=lambda each: learned[each][1])
-    model = models[warp]
-    power = _choose_power(model, learned[warp][0], halves[0], halves[1])
+    warp, overlap, power = _choose(models, density, halves, hierarchy)
 
-    evidence = power * density.evidence(value, error)
-    prior, _ = model.learn(evidence[..., :_FEATURES_FOR_PRIOR], hierarchy)
+    evidence = density.evidence(value, error, overlap)
+    prior, _ = models[warp].learn(power * evidence.log_ratio[..., :_FEATURES_FOR_PRIOR], hierarchy)
     probability = torch.zeros_like(strength.value)
-    probability[..., live] = model.presence(evidence, prior).cpu()
-    return Presence(probability * measured, prior, power, warp)
+    probability[..., live] = evidence.presence(models[warp].smooth(power * evidence.log_ratio, prior)).cpu()
+    return Presence(probability * measured, prior, power, warp, overlap)
 
 
-def _choose_power(model: MaskModel, prior: Prior, first: Tensor, second: Tensor) -> float:
-    """The power under which one half of the documents best predicts the other half's evidence.
+def _choose(
+    models: dict[float, MaskModel], density: StrengthDensity, halves: list[tuple[Tensor, Tensor]], hierarchy: bool
+) -> tuple[float, float, float]:
+    """The warp that best explains half of the documents; the overlap and power that best predict the other half."""
+    first = {overlap: density.evidence(*halves[0], overlap) for overlap in _OVERLAPS}
+    second = density.evidence(*halves[1]).log_ratio
 
-    One probe serves all checkpoints, so its errors recur, and a chain would count them again each time.
-    """
+    @cache
+    def learn(warp: float, overlap: float) -> tuple[Prior, float]:
+        return models[warp].learn(first[overlap].log_ratio, hierarchy)
 
-    def score(power: float) -> float:
-        log_odds = model.presence(power * first, prior).logit(eps=1e-6)
+    warp = max(_WARPS, key=lambda each: learn(each, 0.0)[1])
+
+    @cache
+    def score(overlap: float, power: float) -> float:
+        on = models[warp].smooth(power * first[overlap].log_ratio, learn(warp, overlap)[0])
+        log_odds = first[overlap].presence(on).logit(eps=1e-6)
         return float((softplus(log_odds + second) - softplus(log_odds)).mean())
 
-    return max(_POWERS, key=score)
+    overlap = max(_OVERLAPS, key=lambda each: score(each, 1.0))
+    return warp, overlap, max(_POWERS, key=lambda each: score(overlap, each))

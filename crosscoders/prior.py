@@ -70,8 +70,8 @@ class MaskModel:
         best = minimize(loss, start, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-6})
         return unpack(best.x), float(peaks.sum(0).mean()) - best.fun
 
-    def presence(self, evidence: Tensor, prior: Prior) -> Tensor:
-        """Smoothed P(B = 1), as [step, component, feature]."""
+    def smooth(self, evidence: Tensor, prior: Prior) -> Tensor:
+        """The probability that each chain is on, given all steps, as [step, component, feature]."""
         results = []
         for chunk in self._chunks(evidence):
             table, _ = self._table(chunk)

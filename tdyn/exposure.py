@@ -64,7 +64,10 @@ def read_exposure(path: Path) -> Exposure:
     try:
         cells = pd.read_csv(path, sep=r"[,;\t]", engine="python", header=None, dtype=str, encoding="utf-8-sig")
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the exposure table {path}: {error}") from error
+        raise InputError(
+            f"cannot read the exposure table {path}, which must be a header and then rows of as many plain numbers, "
+            f"with no title and no commas inside numbers: {error}"
+        ) from error
     cells = cells.apply(lambda column: column.str.strip(' "')).replace("", None)
     cells = cells.dropna(how="all").dropna(how="all", axis=1)
     header = [str(name).lower() for name in cells.iloc[0]] if len(cells) else []
@@ -75,8 +78,8 @@ def read_exposure(path: Path) -> Exposure:
     table = cells.apply(pd.to_numeric, errors="coerce").astype(float)
     for row, column in np.argwhere(~(np.isfinite(table) & (table >= 0)).to_numpy())[:1]:
         raise InputError(
-            f"{path}, row {row + 1}: {header[column]} is {cells.iloc[row, column]!r}, "
-            "which is not a plain number such as 0.25 or 1e-3, at least 0"
+            f"{path}, row {row + 1}: {header[column]} is {cells.fillna('').iloc[row, column]!r}. Every column must "
+            "hold plain numbers such as 0.25 or 1e-3, at least 0"
         )
     exposure = Exposure(table[table["step"] > 0].sort_values("step", ignore_index=True))
     _check(exposure, path)

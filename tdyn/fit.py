@@ -71,7 +71,8 @@ def fit_series(source: Activations, config: Config, exposure: Exposure, store: S
                 "steps": source.steps,
                 "components": {component.name: component.width for component in fit.layout.components},
                 "settings": asdict(fit.settings),
-                "prior": asdict(fit.presence.prior) | {"power": fit.presence.power, "warp": fit.presence.warp},
+                "prior": asdict(fit.presence.prior)
+                | {name: getattr(fit.presence, name) for name in ("power", "warp", "overlap")},
                 "exposure": exposure.unit,
                 "sinks": int((fit.code.folds != source.folds).sum()),
             },

@@ -6,6 +6,7 @@ Columns: sequence, position, document, fold, token_id (PADDING after a short tex
 import json
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,10 @@ def read_documents(path: Path) -> list[Document]:
     else:
         lines = enumerate(content.split("\n"), start=1)
         documents = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+    domains = sorted({document.domain for document in documents if document.domain}, key=str.lower)
+    for first, second in pairwise(domains):
+        if first.lower() == second.lower():
+            raise InputError(f"{path} has both the domains {first!r} and {second!r}: spell them alike")
     return list({document.text: document for document in documents if document.text.strip()}.values())
 
 

@@ -76,6 +76,8 @@ def test_documents_are_read_as_saved(tmp_path):
     assert read_documents(written(tmp_path, "p.txt", "a\r\nb\r\n \r\nc\r\n")) == [Document("a\nb"), Document("c")]
     with pytest.raises(InputError, match='line 2 must be an object with a "text" string'):
         read_documents(written(tmp_path, "p.jsonl", '{"text": "a"}\n{"body": "b"}'))
+    with pytest.raises(InputError, match="spell them alike"):
+        read_documents(written(tmp_path, "p.jsonl", '{"text": "a", "domain": "x"}\n{"text": "b", "domain": "X"}'))
 
 
 def test_position_zero_padding_and_special_tokens_are_left_out(toy):

@@ -59,7 +59,7 @@ def test_hyperparameters_are_learned_and_presence_is_calibrated():
     assert prior.rate == pytest.approx(0.2, rel=0.25)
     assert hierarchical > flat
 
-    presence = model.presence(evidence, prior).numpy().ravel()
+    presence = model.smooth(evidence, prior).numpy().ravel()
     bins = np.array_split((presence - mask.ravel())[presence.argsort()], 20)
     assert np.mean([abs(each.mean()) for each in bins]) < 0.01
     alone = torch.sigmoid(evidence + np.log(2 / 5)).numpy().ravel()
@@ -70,7 +70,7 @@ def test_evidence_grows_with_distance_from_the_threshold_and_with_precision():
     true = torch.randn(5000, generator=torch.Generator().manual_seed(0)).exp()
     density = StrengthDensity.fit(true, torch.full_like(true, 0.1), torch.Generator())
     values = torch.tensor([-0.3, 0.5, 0.9, 1.1, 2.0, 500.0])
-    sharp, vague = (density.evidence(values, torch.full_like(values, error)) for error in (0.1, 1000.0))
+    sharp, vague = (density.evidence(values, torch.full_like(values, error)).log_ratio for error in (0.1, 1000.0))
     assert (sharp.diff() >= 0).all()
     assert torch.equal(sharp > 0, values > 1)
     assert vague.abs().max() < 0.01
@@ -94,3 +94,13 @@ def test_the_clock_is_warped_when_early_training_changes_more():
     for warp in 1.0, 0.5:
         mask = draw_masks(rng, np.diff(clock**warp), features=128)
         assert presence_of(mask, clock, *0.4 * rng.standard_normal((2, *mask.shape))).warp == warp
+
+
+def test_small_precise_crossings_are_not_smoothed_away():
+    rng = np.random.default_rng(0)
+    true = np.exp(1.5 * rng.standard_normal((16, 256)) - 1.5 + 0.15 * rng.standard_normal((2, 16, 256)))
+    noise, gap = 0.06 * true * rng.standard_normal((2, *true.shape))
+    strength = Strength(*(torch.tensor(each).float() for each in (true + noise, 0.06 * true, gap)))
+    presence = infer_presence(strength, 1.0, LAYOUT, torch.arange(2.0), True, torch.Generator(), CPU)
+    found, real = (np.diff(mask, axis=0).sum() for mask in (presence.probability.numpy() > 0.5, true >= 1))
+    assert found == pytest.approx(real, rel=0.25)
