@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from scipy.sparse import csr_array
@@ -172,7 +173,7 @@ def fit(
     exposure: Sequence[float] | None = None,
     seed: int = 0,
     workspace: Workspace | None = None,
-    **sizes: int,
+    **sizes: Any,
 ) -> Fit:
     """Fit plain tensors: for each checkpoint, a [token, width] tensor per component (`L0.H1`, `L0.MLP`, …).
 

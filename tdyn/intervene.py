@@ -27,36 +27,36 @@ def intervene_series(
     source: ModelActivations, config: Config, tasks: list[Task], store: Store, fit_inputs: dict[str, str]
 ) -> None:
     run = Run(store.folder)
-    inputs = (
-        fit_inputs
-        | store.fit_identity()
-        | {"tasks": digest([[task.name for task in tasks], config.intervene.model_dump()])}
-    )
+    asked = {"tasks": digest([[task.name for task in tasks], config.intervene.model_dump()])}
+    inputs = fit_inputs | store.fit_identity() | asked
     kept = by_sequence(run.code.table, "fold") != EXCLUDED
     pieces = [f"intervene/step-{step}" for step in source.steps]
     missing = [index for index, piece in enumerate(pieces) if not store.reuse(piece, inputs)]
     for index in source.workspace.progress(missing, "Intervening"):
+        step = source.steps[index]
         with store.writing(pieces[index], inputs) as folder:
-            dictionary = checkpoint_dictionary(source, run, index, tasks)
-            tables: dict[str, list[pd.DataFrame]] = {"effects": [], "coverage": [], "losses": []}
+            dictionary, found = checkpoint_dictionary(source, run, index, tasks), {}
             with source.subject(index) as subject:
-                for task in source.workspace.progress(tasks, f"Ablating step {source.steps[index]}"):
-                    edges, components = Trial(subject, dictionary, source.ids[task.screen], kept[task.screen]).screen()
-                    test = Trial(subject, dictionary, source.ids[task.test], kept[task.test])
-                    names, budget = source.layout.names, config.intervene
-                    found = {
-                        "effects": measure_edges(edges, test, dictionary, names, budget, config.seed),
-                        "coverage": measure_coverage(components, test, names, budget),
-                        "losses": pd.DataFrame(
-                            [(test.loss.effect, *test.loss.interval)], columns=["loss", "low", "high"]
-                        ),
-                    }
-                    for name, table in found.items():
-                        labelled = table.assign(task=task.name, step=source.steps[index])
-                        tables[name].append(labelled[["task", "step", *table.columns]])
-            for name, parts in tables.items():
-                pd.concat(parts, ignore_index=True).to_parquet(folder / f"{name}.parquet")
+                for task in source.workspace.progress(tasks, f"Ablating step {step}"):
+                    screen, test = (
+                        Trial(subject, dictionary, source.ids[s], kept[s]) for s in (task.screen, task.test)
+                    )
+                    found[task.name, step] = _measure(screen, test, dictionary, source.layout.names, config)
+            for name in "effects", "coverage", "losses":
+                table = pd.concat({key: tables[name] for key, tables in found.items()}, names=["task", "step"])
+                table.reset_index(["task", "step"]).to_parquet(folder / f"{name}.parquet", index=False)
             write_json(folder / "intervene.json", {"floor": config.intervene.floor})
+
+
+def _measure(
+    screen: Trial, test: Trial, dictionary: Dictionary, names: list[str], config: Config
+) -> dict[str, pd.DataFrame]:
+    edges, components = screen.screen()
+    return {
+        "effects": measure_edges(edges, test, dictionary, names, config.intervene, config.seed),
+        "coverage": measure_coverage(components, test, names, config.intervene),
+        "losses": pd.DataFrame([(test.loss.effect, *test.loss.interval)], columns=["loss", "low", "high"]),
+    }
 
 
 def checkpoint_dictionary(source: ModelActivations, run: Run, index: int, tasks: list[Task]) -> Dictionary:

@@ -1,0 +1,24 @@
+"""tests/data holds a run folder of each released format. Never regenerate one: later versions must open it whole."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tdyn import open_run
+
+DATA = Path(__file__).parent / "data"
+
+
+def test_format_1_opens_whole():
+    run, summary = open_run(DATA / "format-1"), json.loads((DATA / "format-1" / "summary.json").read_text())
+    assert (run.fvu, run.fvu_masked) == pytest.approx((summary["fvu"], summary["fvu_masked"]))
+    assert float(run.mask.mean()) == pytest.approx(summary["density"])
+    assert run.codes.nnz / len(run.tokens) == pytest.approx(summary["active"])
+    assert run.strength.shape == (3, 3, 16)
+    assert run.directions(60, "L0.H1").shape == (16, 16)
+    assert len(run.contexts(int(run.codes.indices[0]), count=3)) == 3
+    assert run.effects.query("method == 'exact'")["verdict"].value_counts().to_dict() == summary["verdicts"]
+    assert (len(run.coverage), len(run.losses)) == (9, 3)
+    assert run.forecast.sel(step=90).shape == run.forecast_strength.shape == (3, 16)
+    assert list(run.scores["brier"]) == pytest.approx([row["brier"] for row in summary["scores"]])
