@@ -143,6 +143,10 @@ def token_table(documents: np.ndarray, folds: np.ndarray, usable: np.ndarray) ->
     )
 
 
+def context_length(table: pd.DataFrame) -> int:
+    return int(table["position"].iloc[-1]) + 1
+
+
 def by_sequence(table: pd.DataFrame, column: str) -> Tensor:
     """A column of integers as [sequence, position]."""
-    return torch.tensor(table[column].to_numpy()).reshape(-1, int(table["position"].iloc[-1]) + 1)
+    return torch.tensor(table[column].to_numpy()).reshape(-1, context_length(table))

@@ -14,6 +14,7 @@ from scipy.sparse import csr_array, load_npz
 from crosscoders import InputError, Layout
 from crosscoders.folds import EXCLUDED, HELD_OUT
 from tdyn.domains import domain_shares
+from tdyn.probe import context_length
 from tdyn.scoring import score_predictions
 from tdyn.store import Store, read_json
 from tdyn.verdicts import add_verdicts
@@ -62,7 +63,7 @@ class CodeView:
         def text(start: int, stop: int) -> str:
             return "".join(self.table["token"].iloc[start:stop])
 
-        context = int(self.table["position"].iloc[-1]) + 1
+        context = context_length(self.table)
         places = list(zip(self._kept[rows], found["position"], strict=True))
         return found.assign(
             before=[text(row - min(window, position), row) for row, position in places],

@@ -19,7 +19,7 @@ from crosscoders.source import cut_spans
 from tdyn.cache import Cache, pack, unpack
 from tdyn.config import Config, ProbeConfig
 from tdyn.digest import digest, digest_table
-from tdyn.probe import by_sequence, read_documents, token_table, tokenize_probe
+from tdyn.probe import by_sequence, context_length, read_documents, token_table, tokenize_probe
 from tdyn.series import Checkpoint, find_activation_files, find_series, find_tokenizer
 from tdyn.subject import Subject, reading, studying
 
@@ -48,7 +48,7 @@ class Activations(ABC):
 
     @cached_property
     def context(self) -> int:
-        return int(self.table["position"].iloc[-1]) + 1
+        return context_length(self.table)
 
     @cached_property
     def spans(self) -> Sequence[slice]:

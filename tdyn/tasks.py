@@ -7,6 +7,7 @@ import pandas as pd
 
 from crosscoders import InputError
 from crosscoders.folds import EXCLUDED, HELD_OUT
+from tdyn.probe import context_length
 
 _MOST_DEFAULT_DOMAINS = 8
 _LEAST_SEQUENCES = 4
@@ -31,7 +32,7 @@ def choose_tasks(names: list[str] | None, table: pd.DataFrame, tokens: int, seed
     if names is None:
         large = sizes[sizes >= _LEAST_DOCUMENTS].nlargest(_MOST_DEFAULT_DOMAINS) if len(sizes) else sizes
         names = [f"loss:{domain}" for domain in sorted(large.index)] or ["loss"]
-    count = max(tokens // (int(table["position"].iloc[-1]) + 1), _LEAST_SEQUENCES)
+    count = max(tokens // context_length(table), _LEAST_SEQUENCES)
     tasks = []
     for name in dict.fromkeys(names):
         known = ["loss", *(f"loss:{domain}" for domain in sizes.index)]
