@@ -31,6 +31,13 @@ class Regression:
         cross = cross_by_fold[:FOLDS].sum(0)
         return (inverse @ (cross - cross_by_fold[fold]) for fold, inverse in enumerate(self._inverses_without))
 
+    def solve_by_parts(self, cross_by_fold: Tensor, parts: int) -> Tensor:
+        """[part, feature, width]: what each run of folds would give alone, to first order, so that none is singular."""
+        whole = self.solve(cross_by_fold[:FOLDS].sum(0))
+        crosses, grams = (each[:FOLDS].unflatten(0, (parts, -1)) for each in (cross_by_fold, self.code.gram))
+        residuals = (cross.sum(0) - gram.sum(0) @ whole for cross, gram in zip(crosses, grams, strict=True))
+        return torch.stack([whole + parts * self.solve(residual) for residual in residuals])
+
     def solve_masked(self, cross: Tensor, mask: Tensor) -> Tensor:
         """As `solve`, with each component using only its features in the [component, feature] mask."""
         decoders = torch.zeros_like(cross)

@@ -1,29 +1,43 @@
 """Merging copies of a feature, each of which would show only a fraction of its strength."""
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-_SAME_CODE = 0.95
-_SAME_DIRECTION = 0.95
+from crosscoders.survey import reciprocal
+
+SAME_CODE = 0.95
+SAME_DIRECTION = 0.95
+
+
+def correlation_of(gram: Tensor) -> Tensor:
+    """From the centred AᵀA. A feature that never varies correlates with nothing."""
+    inverse = reciprocal(gram.diagonal()).sqrt()
+    return gram * inverse * inverse[:, None]
+
+
+def group_copies(same: np.ndarray, seniority: np.ndarray) -> np.ndarray:
+    """For each feature, the most senior of those that are the same as it. Ties go to the lowest number."""
+    features = np.arange(len(same))
+    into, settled = features.copy(), ~(same & (features[:, None] != features)).any(1)
+    for feature in np.argsort(-seniority, kind="stable"):
+        if not settled[feature]:
+            group = (same[feature] | (features == feature)) & ~settled
+            into[group], settled[group] = feature, True
+    return into
+
+
+def merge_copies(codes: csr_array, into: np.ndarray, weights: np.ndarray) -> csr_array:
+    """Add each column, weighted, to the one that it goes into, and leave its own empty."""
+    count = len(into)
+    if (into == np.arange(count)).all():
+        return codes
+    return codes @ csr_array((weights.astype(np.float32), (np.arange(count), into)), shape=(count, count))
 
 
 def merge_duplicates(codes: csr_array, gram: Tensor, decoder: Tensor) -> csr_array:
-    """Add each copy to its most energetic twin and leave its own column empty.
-
-    Copies fire together, or write along one direction. `gram` is the centred AᵀA.
-    """
+    """Copies fire together, or write along one direction. Each joins its most energetic twin."""
     energy = gram.diagonal()
-    spread = energy.clamp_min(1e-30).sqrt()
-    alike = (gram / spread / spread[:, None] > _SAME_CODE) | (decoder @ decoder.T > _SAME_DIRECTION)
-    same = (alike & (energy > 0) & (energy > 0)[:, None]).fill_diagonal_(False).cpu().numpy()
-    if not same.any():
-        return codes
-    features = np.arange(len(same))
-    target, settled = features.copy(), same.sum(1) == 0
-    for feature in torch.argsort(energy, descending=True, stable=True).tolist():
-        if not settled[feature]:
-            group = (same[feature] | (features == feature)) & ~settled
-            target[group], settled[group] = feature, True
-    return codes @ csr_array((np.ones(len(same), dtype=np.float32), (features, target)), shape=same.shape)
+    alike = (correlation_of(gram) > SAME_CODE) | (decoder @ decoder.T > SAME_DIRECTION)
+    same = alike & (energy > 0) & (energy > 0)[:, None]
+    return merge_copies(codes, group_copies(same.cpu().numpy(), energy.cpu().numpy()), np.ones(len(same)))

@@ -1,5 +1,8 @@
 """Applying a trained coder. The encoder proposes features, and least squares chooses among them and sizes them."""
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from scipy.sparse import csr_array, vstack
@@ -13,40 +16,61 @@ from crosscoders.workspace import Workspace, take_rows
 
 _CANDIDATES_PER_ACTIVE = 1.5
 _REFINEMENTS = 4
-_BATCH, _CALIBRATION_BATCHES = 4096, 8
+BATCH, _CALIBRATION_BATCHES = 4096, 8
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A coder with fixed thresholds, so that a token's code depends on it alone."""
+
+    coder: Coder
+    least_score: float
+    """What makes a feature a candidate."""
+    least_value: float
+    """What a candidate must reach once it is sized."""
+    fast: torch.dtype
+
+    @classmethod
+    def calibrated(cls, coder: Coder, samples: Iterable[Tensor], active: int, fast: torch.dtype) -> "Encoder":
+        """With the thresholds that leave `active` features on a token of the samples."""
+        thresholds = []
+        for sample in samples:
+            inputs, wanted = sample / coder.scale, active * len(sample)
+            candidates = round(_CANDIDATES_PER_ACTIVE * active)
+            pattern, values, least_score = batch_top_k(coder.scores(inputs, fast), candidates, 0)
+            values = _refine(coder, inputs, pattern, values)
+            least_value = float(values.topk(wanted + 1, sorted=False).values.min()) if len(values) > wanted else 0.0
+            thresholds.append((least_score, least_value))
+        least_score, least_value = np.mean(thresholds, 0).tolist()
+        return cls(coder, least_score, least_value, fast)
+
+    def __call__(self, inputs: Tensor) -> tuple[Pattern, Tensor]:
+        inputs = inputs / self.coder.scale
+        scores = self.coder.scores(inputs, self.fast)
+        rows, columns = (scores > self.least_score).nonzero().T.contiguous()
+        values = _refine(self.coder, inputs, Pattern.of(rows, columns, len(inputs)), scores[rows, columns])
+        chosen = values > self.least_value
+        pattern = Pattern.of(rows[chosen], columns[chosen], len(inputs))
+        return pattern, _refine(self.coder, inputs, pattern, values[chosen])
 
 
 def encode(
     coder: Coder, sketch: Tensor, folds: Tensor, active: int, generator: torch.Generator, workspace: Workspace
 ) -> csr_array:
-    """The [token, feature] code, with empty rows for excluded tokens. A token's code depends on it alone."""
-    training = is_training(folds).nonzero()[:, 0]
-    draws = training[torch.randint(len(training), (_CALIBRATION_BATCHES, _BATCH), generator=generator)]
-    samples = (take_rows(sketch, rows, workspace.device) / coder.scale for rows in draws)
-    least_score, least_value = np.mean([_thresholds(coder, each, active, workspace) for each in samples], 0).tolist()
-
+    """The [token, feature] code, with empty rows for excluded tokens."""
+    training, device = is_training(folds).nonzero()[:, 0], workspace.device
+    draws = training[torch.randint(len(training), (_CALIBRATION_BATCHES, BATCH), generator=generator)]
+    samples = (take_rows(sketch, rows, device) for rows in draws)
+    encoder = Encoder.calibrated(coder, samples, active, workspace.fast_type)
     blocks = []
-    for span in workspace.progress(cut_spans(len(sketch), _BATCH), "Encoding"):
-        inputs = sketch[span].to(workspace.device) / coder.scale
-        scores = coder.scores(inputs, workspace.fast_type)
-        proposed = (scores > least_score) & (folds[span, None] != EXCLUDED).to(workspace.device)
-        rows, columns = proposed.nonzero().T.contiguous()
-        values = _refine(coder, inputs, Pattern.of(rows, columns, len(inputs)), scores[rows, columns])
-        chosen = values > least_value
-        pattern = Pattern.of(rows[chosen], columns[chosen], len(inputs))
-        arrays = _refine(coder, inputs, pattern, values[chosen]), pattern.columns.int(), pattern.offsets.int()
-        blocks.append(csr_array(tuple(array.cpu().numpy() for array in arrays), shape=scores.shape))
+    for span in workspace.progress(cut_spans(len(sketch), BATCH), "Encoding"):
+        pattern, values = encoder(sketch[span].to(device))
+        values = values.masked_fill((folds[span] == EXCLUDED).to(device)[pattern.rows], 0)
+        arrays = (array.cpu().numpy() for array in (values, pattern.columns.int(), pattern.offsets.int()))
+        blocks.append(csr_array(tuple(arrays), shape=(span.stop - span.start, len(coder.decoder))))
     codes = vstack(blocks, format="csr")
     codes.eliminate_zeros()
     return codes
-
-
-def _thresholds(coder: Coder, inputs: Tensor, active: int, workspace: Workspace) -> tuple[float, float]:
-    """The score that makes a candidate, and the refined value that leaves `active` of them per token."""
-    scores = coder.scores(inputs, workspace.fast_type)
-    pattern, values, least_score = batch_top_k(scores, round(_CANDIDATES_PER_ACTIVE * active), 0)
-    values, wanted = _refine(coder, inputs, pattern, values), active * len(inputs)
-    return least_score, float(values.topk(wanted + 1, sorted=False).values.min()) if len(values) > wanted else 0.0
 
 
 def _refine(coder: Coder, inputs: Tensor, pattern: Pattern, values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The sums that stand in for the activations: AᵀA once, and AᵀR from one pass over each checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -74,13 +75,17 @@ class FoldedCode:
             product[:-1].addr_(self.mean, product[-1], alpha=-1).addr_(centred_sum, mean, alpha=-1)
         return products[:, :-1]
 
-    def moments(self, checkpoint: int, survey: Survey) -> Moments:
+    def moments(self, checkpoint: int, survey: Survey, watch: Callable[[slice, Tensor], None] | None = None) -> Moments:
+        """`watch` is shown each span's activations, less the survey's mean."""
         layout, device = self.source.layout, self.device
         origin = survey.mean.to(device)
         cross = torch.zeros(FOLDS + 1, self.features + 1, layout.width, device=device)
         energy = torch.zeros(FOLDS + 1, self.features + 1, len(layout.components), device=device)
-        for blocks, chunk in zip(self._blocks, self.source.read(checkpoint, self.source.spans), strict=True):
+        spans = self.source.spans
+        for span, blocks, chunk in zip(spans, self._blocks, self.source.read(checkpoint, spans), strict=True):
             chunk = chunk.to(device).sub_(origin)
+            if watch:
+                watch(span, chunk)
             for block in blocks:
                 cross[block.fold] += block.pattern.times(block.values, chunk)
             token_energy = layout.total(chunk.square_())

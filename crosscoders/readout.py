@@ -1,56 +1,96 @@
 """Reading the code from one checkpoint alone.
 
-The shared code has seen later checkpoints, so it knows things that an early one does not.
+The shared code has seen later checkpoints, so it knows things that an early one does not. A regression proposes
+features, and least squares on the checkpoint's own decoders sizes them: the regression alone shrinks every
+feature towards its mean, so that an ablation would leave much of it in place.
 """
 
 from dataclasses import dataclass
 
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
+from crosscoders.code import Coder
+from crosscoders.encoding import BATCH, Encoder
+from crosscoders.source import cut_spans
+from crosscoders.sparse import Pattern
 from crosscoders.survey import reciprocal
 
 _RIDGE_PER_DIMENSION = 0.1
 _RUNS = 24
-_HINGES = (-2.0, 0.0, 0.15, 0.3, 0.45, 0.6)
+_FEATURES_AT_ONCE = 64
+_HINGES = (-2.0, 0.0, 0.2, 0.4, 0.6)
 
 
 @dataclass(frozen=True)
 class Readout:
-    """â − its mean = gain · relu(r @ weights − hinge) − mean, for centred and scaled activations r."""
+    """â, from centred and scaled activations."""
 
-    weights: Tensor
-    hinge: Tensor
+    encoder: Encoder
     gain: Tensor
+    """[feature]: from the encoder's units to the code's."""
     mean: Tensor
+    """[feature]: of â."""
     explained: Tensor
-    """[feature]: the share of the code's variance that the readout explains."""
+    """[feature]: the square of its correlation with the shared code."""
 
     def __call__(self, activations: Tensor) -> Tensor:
-        return (activations @ self.weights - self.hinge).relu_() * self.gain - self.mean
+        code = activations.new_zeros(len(activations), len(self.gain))
+        for inputs, rows in zip(activations.split(BATCH), code.split(BATCH), strict=True):
+            pattern, values = self.encoder(inputs)
+            rows[pattern.rows, pattern.columns] = values * self.gain[pattern.columns]
+        return code
 
 
-def fit_readout(activations: Tensor, codes: Tensor) -> Readout:
-    """A ridge regression on two thirds of the rows; then each feature's hinge and gain on the rest."""
+def fit_readout(activations: Tensor, codes: csr_array, decoders: Tensor, active: int) -> Readout:
+    """The regression is fitted on two thirds of the rows, and all else on the rest. `decoders` are scaled too."""
     # Runs of rows are set apart, not single ones, because neighbouring tokens share a document.
-    apart = torch.arange(len(codes), device=codes.device) * _RUNS // len(codes) % 3 == 0
-    centred = codes - codes.mean(0)
-    inputs = activations[~apart]
+    apart = torch.arange(len(activations)) * _RUNS // len(activations) % 3 == 0
+    weights = _regress(activations[~apart], codes[(~apart).numpy()])
+    activations, codes = activations[apart], codes[apart.numpy()]
+    by_feature, choices = csr_array(codes.T), []
+    for part in cut_spans(codes.shape[1], _FEATURES_AT_ONCE):
+        code = torch.from_numpy(by_feature[part].toarray()).to(weights.device)
+        choices.append(_choose_hinges(weights[:, part].T @ activations.T, code))
+    hinge, slope = torch.cat(choices).T
+
+    norms = decoders.norm(dim=1)
+    gain, centre = reciprocal(norms), torch.from_numpy(codes.mean(axis=0)).to(decoders)
+    coder = Coder((weights * slope * norms).T, -hinge * slope * norms, decoders * gain[:, None], -centre @ decoders, 1)
+    encoder = Encoder.calibrated(coder, [activations[:: -(-len(activations) // BATCH)]], active, torch.float32)
+    sums = torch.zeros(3, len(gain), device=gain.device)
+    for span in cut_spans(len(activations), BATCH):
+        pattern, values = encoder(activations[span])
+        shared = torch.from_numpy(codes[span].toarray()).to(values.device)[pattern.rows, pattern.columns]
+        by_column, order = pattern.transposed(len(gain))
+        sums += torch.stack([by_column.sums((values * factor)[order]) for factor in (1, values, shared)])
+    mean, square, product = sums / len(activations)
+    variance = torch.from_numpy(codes.power(2).mean(axis=0)).to(centre) - centre.square()
+    explained = (product - mean * centre).clamp_min(0).square() * reciprocal((square - mean.square()) * variance)
+    return Readout(encoder, gain, mean * gain, explained)
+
+
+def _regress(inputs: Tensor, codes: csr_array) -> Tensor:
+    """[width, feature] ridge weights."""
+    by_feature = csr_array(codes.T).tocoo()
+    rows, columns, values = (torch.from_numpy(a).to(inputs.device) for a in (*by_feature.coords, by_feature.data))
+    pattern = Pattern.of(rows, columns, codes.shape[1])
+    cross = pattern.times(values, inputs).addr_(pattern.sums(values), inputs.mean(0), alpha=-1)
     gram = (inputs.T @ inputs).double()
     gram.diagonal().add_(_RIDGE_PER_DIMENSION * len(gram))
-    weights = torch.cholesky_solve((inputs.T @ centred[~apart]).double(), torch.linalg.cholesky(gram)).float()
+    return torch.cholesky_solve(cross.T.double(), torch.linalg.cholesky(gram)).float()
 
-    scores, codes = activations[apart] @ weights, codes[apart]
-    target = codes - codes.mean(0)
-    when_firing = (scores * codes).sum(0) * reciprocal(codes.sum(0))
+
+def _choose_hinges(scores: Tensor, code: Tensor) -> Tensor:
+    """[feature, 2]: the hinge and slope with which slope · relu(score − hinge) best follows a [feature, token] code."""
+    target = code - code.mean(1, keepdim=True)
+    when_firing = torch.linalg.vecdot(scores, code) * reciprocal(code.sum(1))
     candidates = []
     for fraction in _HINGES:
-        shaped = (scores - fraction * when_firing).relu_()
-        mean = shaped.mean(0)
-        covariance = (shaped.sub_(mean) * target).sum(0).clamp_min(0)
-        gain = covariance * reciprocal(shaped.square_().sum(0))
-        explained = gain * covariance * reciprocal(target.square().sum(0))
-        candidates.append(torch.stack([fraction * when_firing, gain, gain * mean, explained]))
+        shaped = (scores - fraction * when_firing[:, None]).relu_()
+        covariance = torch.linalg.vecdot(shaped.sub_(shaped.mean(1, keepdim=True)), target).clamp_min(0)
+        slope = covariance * reciprocal(shaped.square_().sum(1))
+        candidates.append(torch.stack([fraction * when_firing, slope, slope * covariance], 1))
     table = torch.stack(candidates)
-    best = table[:, -1].argmax(0)
-    return Readout(weights, *table[best, :, torch.arange(len(best), device=best.device)].T)
+    return table[table[..., 2].argmax(0), torch.arange(len(code), device=code.device), :2]

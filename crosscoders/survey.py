@@ -36,7 +36,7 @@ def survey(chunks: Iterable[tuple[slice, Tensor]], layout: Layout, folds: Tensor
         energy = layout.total(chunk.square())
         if not energy.isfinite().all():
             raise InputError(f"the activations of {name} hold NaN or infinite values")
-        outlying = _find_sinks(energy, layout, keep)
+        outlying = find_sinks(energy, layout, keep)
         sinks[span] = outlying.cpu()
         weight = (training[span] & ~sinks[span]).to(chunk)
         mean = weight @ chunk / weight.sum().clamp_min(1)
@@ -62,7 +62,7 @@ def survey_source(source: Source, folds: Tensor, count: int) -> list[Survey]:
     ]
 
 
-def _find_sinks(energy: Tensor, layout: Layout, keep: Tensor) -> Tensor:
+def find_sinks(energy: Tensor, layout: Layout, keep: Tensor) -> Tensor:
     """Tokens on which one layer writes far more than it usually does, and more than all layers usually do.
 
     Whole layers are judged because a single head may rightly be silent on most tokens.

@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from tdyn.config import Config, load_config
     from tdyn.pipeline import Pipeline
     from tdyn.results import Run, open_run
+    from tdyn.usage import relative_indirect_effect
 
-__all__ = ["Config", "InputError", "Pipeline", "Run", "load_config", "open_run"]
+__all__ = ["Config", "InputError", "Pipeline", "Run", "load_config", "open_run", "relative_indirect_effect"]
 
 _HOMES = {
     "Config": "tdyn.config",
@@ -18,6 +19,7 @@ _HOMES = {
     "Run": "tdyn.results",
     "load_config": "tdyn.config",
     "open_run": "tdyn.results",
+    "relative_indirect_effect": "tdyn.usage",
 }
 
 

@@ -1,118 +1,127 @@
-"""Effects at one checkpoint: take (â_k − its mean)·v_ck out of a component, and see what the loss does."""
+"""What is measured for one task at one checkpoint: screen everything, then ablate exactly on other text."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
-from torch.nn.functional import normalize
 
-from crosscoders.readout import Readout
 from tdyn.config import InterveneConfig
-from tdyn.probe import PADDING
+from tdyn.dictionary import Dictionary
+from tdyn.screen import Screen, screen
 from tdyn.subject import Subject
-from tdyn.verdicts import estimate
+from tdyn.tasks import Task
+from tdyn.trial import Edge, Trial, example_losses
+from tdyn.verdicts import Estimate, is_idle, is_removable
 
-_RANDOM_DIRECTIONS = 2
-
-
-@dataclass(frozen=True)
-class Dictionary:
-    """The fit at one checkpoint, in the components' own coordinates."""
-
-    mean: Tensor
-    """[width]"""
-    inverse_scale: Tensor
-    decoders: Tensor
-    """[feature, width], masked."""
-    mask: np.ndarray
-    """[component, feature]"""
-    readout: Readout
+_CURVATURE_DOUBT = 0.5
+_EXACT_COLUMNS = ["effect", "low", "high", "p_value"]
 
 
-class Trial:
-    """Some sequences run through a checkpoint, ready to be ablated. Tokens left out of the fit are never edited."""
+def measure_task(
+    subject: Subject, dictionary: Dictionary, task: Task, own_features: np.ndarray, config: InterveneConfig, seed: int
+) -> dict[str, pd.DataFrame]:
+    """The stage's tables. `own_features` are those of the task's domain."""
+    screening = Trial(subject, dictionary, task.screen, task.config.to)
+    screened = screen(screening, seed)
+    edges = tabulate_screen(screened, screening).assign(floor=task.floor)
+    test, generator = Trial(subject, dictionary, task.test, task.config.to), torch.Generator().manual_seed(seed)
+    present = np.argwhere(dictionary.mask)
 
-    def __init__(self, subject: Subject, dictionary: Dictionary, ids: Tensor, kept: Tensor) -> None:
-        self._subject, self._dictionary, self._ids = subject, dictionary, ids
-        editable = kept.reshape(-1, 1).to(dictionary.mean.device)
-        self._writes = (subject.read(ids) - dictionary.mean) * editable
-        self._code = dictionary.readout(self._writes * dictionary.inverse_scale) * editable
-        self._baseline = subject.losses(ids)
-        self.tokens = (ids[:, 1:] != PADDING).sum(1).numpy()
-        self.loss = estimate(self._by_sequence(self._baseline), self.tokens)
+    def ablate_features(groups: Sequence[np.ndarray]) -> pd.DataFrame:
+        sets = [present[np.isin(present[:, 1], group)] for group in groups]
+        table = _ablate_exactly(test, [each.tolist() for each in sets], task.floor, generator)
+        readable = [float(dictionary.readout.explained[group].median()) for group in groups]
+        table = table.assign(method="exact", edges=[len(each) for each in sets], floor=task.floor)
+        return table.assign(readable=readable, steady=np.array([test.steady[group].any() for group in groups], bool))
 
-    def _by_sequence(self, losses: Tensor) -> np.ndarray:
-        return losses.double().reshape(len(self._ids), -1).sum(1).cpu().numpy()
-
-    def screen(self) -> tuple[np.ndarray, np.ndarray]:
-        """From one backward pass: estimated effects of [component, feature] edges, and of whole components.
-
-        The empirical Fisher term stands in for the loss's curvature.
-        """
-        gradients, layout = self._subject.gradients(self._ids), self._subject.layout
-
-        def effect(slopes: Tensor) -> np.ndarray:
-            return (slopes * (slopes / 2 - 1)).sum(0).cpu().numpy() / self.tokens.sum()
-
-        edges = [effect(gradients[:, c] @ self._dictionary.decoders[:, c].T * self._code) for c in layout.columns]
-        return np.stack(edges), effect(layout.total(gradients * self._writes))
-
-    def _remove(self, component: int, amount: Tensor) -> np.ndarray:
-        """The rise in each sequence's summed loss."""
-        losses = self._subject.losses(self._ids, {self._subject.layout.names[component]: amount})
-        return self._by_sequence(losses - self._baseline)
-
-    def ablate_edge(self, component: int, feature: int, generator: torch.Generator | None = None) -> np.ndarray:
-        """With a generator, a random direction of the same length takes the place of v."""
-        direction = self._dictionary.decoders[feature, self._subject.layout.columns[component]]
-        if generator is not None:
-            random = torch.randn(len(direction), generator=generator).to(direction.device)
-            direction = normalize(random, dim=0) * direction.norm()
-        return self._remove(component, self._code[:, feature, None] * direction)
-
-    def ablate_present_edges(self, component: int) -> np.ndarray:
-        columns = self._subject.layout.columns[component]
-        return self._remove(component, self._code @ self._dictionary.decoders[:, columns])
-
-    def ablate_to_mean(self, component: int) -> np.ndarray:
-        return self._remove(component, self._writes[:, self._subject.layout.columns[component]])
+    features = edges.groupby("feature")["low"].sum().nlargest(config.features).index.to_numpy(copy=True)
+    own = np.intersect1d(own_features, present[:, 1])
+    return {
+        "effects": _measure_edges(edges, test, task.floor, config, generator),
+        "feature_effects": ablate_features(list(features[:, None])).assign(feature=features),
+        "domain_effects": ablate_features([own] if len(own) else []).assign(domain=task.config.domain, features=len(own)),
+        "coverage": _measure_coverage(screened.wholes, test, task.floor, config.components),
+        "losses": _measure_losses(test, task),
+    }
 
 
-def measure_edges(
-    screened: np.ndarray, test: Trial, dictionary: Dictionary, names: list[str], config: InterveneConfig, seed: int
+def tabulate_screen(screened: Screen, trial: Trial) -> pd.DataFrame:
+    """A row for every present edge. Its interval also allows for the expansion being wrong."""
+    components, features = np.nonzero(trial.dictionary.mask)
+    found = trial.estimate(screened.first_order + screened.second_order)
+    doubt = _CURVATURE_DOUBT * np.abs(screened.second_order).sum(1) / trial.examples.sizes.sum()
+    return pd.DataFrame(
+        {
+            "component": np.array(trial.subject.layout.names)[components],
+            "feature": features,
+            "effect": found.effect,
+            "low": found.low - doubt,
+            "high": found.high + doubt,
+            "method": "gradient",
+            "readable": trial.dictionary.readout.explained.cpu().numpy()[features],
+            "steady": trial.steady[features],
+        }
+    )
+
+
+def _measure_edges(
+    edges: pd.DataFrame, test: Trial, floor: float, config: InterveneConfig, generator: torch.Generator
 ) -> pd.DataFrame:
-    """A row for every present edge. Those screened highest are ablated exactly, on the test's other text."""
-    components, features = np.nonzero(dictionary.mask)
-    edges = pd.DataFrame({"component": np.array(names)[components], "feature": features})
-    edges["screened"] = edges["effect"] = screened[components, features].astype(float)
-    edges = edges.assign(low=np.nan, high=np.nan, method="gradient", p_value=np.nan)
-    edges["readable"] = dictionary.readout.explained.cpu().numpy()[features]
-    generator = torch.Generator().manual_seed(seed)
-    for row in edges["screened"].nlargest(config.edges).index:
-        edge = int(components[row]), int(features[row])
-        changes = test.ablate_edge(*edge)
-        found = estimate(changes, test.tokens)
-        p_value = 1.0
-        if found.interval[0] > config.floor:
-            random = np.mean([test.ablate_edge(*edge, generator) for _ in range(_RANDOM_DIRECTIONS)], axis=0)
-            p_value = max(found.p_above(config.floor), estimate(changes - random, test.tokens).p_above(0))
-        edges.loc[row, ["effect", "low", "high", "method", "p_value"]] = (
-            found.effect,
-            *found.interval,
-            "exact",
-            p_value,
-        )
+    idle = is_idle(edges)
+    audited = edges.index[idle][torch.randperm(int(idle.sum()), generator=generator)[: config.audit].numpy()]
+    decidable = is_removable(edges) | (edges["high"] > floor)
+    promising = edges["low"][decidable].drop(audited).nlargest(config.edges).index
+    edges = edges.assign(screened=edges["effect"], p_value=np.nan, audit=edges.index.isin(audited))
+    chosen = promising.append(audited)
+    sets = np.argwhere(test.dictionary.mask)[chosen, None].tolist()
+    edges.loc[chosen, _EXACT_COLUMNS] = _ablate_exactly(test, sets, floor, generator).to_numpy()
+    edges.loc[chosen, "method"] = "exact"
     return edges
 
 
-def measure_coverage(screened: np.ndarray, test: Trial, names: list[str], config: InterveneConfig) -> pd.DataFrame:
-    """Coverage is undefined where mean ablation has no clear effect."""
-    rows = []
-    for component in sorted(np.argsort(-screened, kind="stable")[: config.components].tolist()):
-        effect = estimate(test.ablate_present_edges(component), test.tokens).effect
-        whole = estimate(test.ablate_to_mean(component), test.tokens)
-        coverage = effect / whole.effect if whole.interval[0] > config.floor else np.nan
-        rows.append((names[component], effect, whole.effect, coverage))
-    return pd.DataFrame(rows, columns=["component", "effect", "whole", "coverage"])
+def _ablate_exactly(test: Trial, sets: list[list[Edge]], floor: float, generator: torch.Generator) -> pd.DataFrame:
+    """A row for each set of edges. Those that clear the floor must beat random directions too."""
+    changes = test.ablate([test.edges(each) for each in sets])
+    found = test.estimate(changes)
+    clear, p_value = np.flatnonzero(found.low > floor), np.ones(len(sets))
+    excess = changes[clear] - test.ablate([test.edges(sets[index], generator) for index in clear])
+    p_value[clear] = np.maximum(found.p_above(floor)[clear], test.estimate(excess).p_above(0))
+    return pd.DataFrame(dict(zip(_EXACT_COLUMNS, (found.effect, found.low, found.high, p_value), strict=True)))
+
+
+def _measure_coverage(screened: np.ndarray, test: Trial, floor: float, count: int) -> pd.DataFrame:
+    """Coverage is undefined where ablating the whole component has no clear effect."""
+    chosen, written = sorted(np.argsort(-screened, kind="stable")[:count].tolist()), test.reconstruction()
+    edges, whole = (_ablate_components(test, chosen, amounts) for amounts in (written, test.deviation))
+    matters, error = whole.low > floor, np.full(len(chosen), np.nan)
+    error[matters] = _ablate_components(test, list(compress(chosen, matters)), test.deviation - written).effect
+    return pd.DataFrame(
+        {
+            "component": np.array(test.subject.layout.names)[chosen],
+            "effect": edges.effect,
+            "low": edges.low,
+            "high": edges.high,
+            "whole": whole.effect,
+            "error": error,
+            "coverage": edges.effect / np.where(matters, whole.effect, np.nan),
+        }
+    )
+
+
+def _ablate_components(test: Trial, components: list[int], amounts: torch.Tensor) -> Estimate:
+    return test.estimate(test.ablate([test.components([each], amounts) for each in components]))
+
+
+def _measure_losses(test: Trial, task: Task) -> pd.DataFrame:
+    spliced, blank = map(test.estimate, test.ablate(test.splices()))
+    row = {
+        "loss": test.loss.effect,
+        "low": test.loss.low,
+        "high": test.loss.high,
+        "spliced": test.loss.effect + spliced.effect,
+        "recovered": 1 - spliced.effect / blank.effect if blank.low > task.floor else np.nan,
+        "accuracy": (example_losses(test.subject, task.all_pairs) < 0).mean() if task.all_pairs else np.nan,
+    }
+    return pd.DataFrame([row])

@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic.functional_validators import AfterValidator, BeforeValidator
 
 from tdyn.config_file import ConfigPath, Section, beside_config, read_config
+from tdyn.task_config import TaskConfig
 
 
 def _folder_or_hub_id(name: str, info: ValidationInfo) -> str:
@@ -77,11 +78,20 @@ class PriorConfig(Section):
     dynamics: Literal["refresh"] = "refresh"
 
 
+class LineageConfig(Section):
+    second_seed: bool = True
+    """Fit a second dictionary, to say which features and events recur."""
+
+
 class InterveneConfig(Section):
     tokens: PositiveInt = 4096
     """Task text for the screen, and as much again for exact ablation."""
     edges: NonNegativeInt = 8
-    """Edges ablated exactly for each task and checkpoint: those the screen ranks highest."""
+    """Edges ablated exactly for each task and checkpoint: those the screen is surest of."""
+    features: NonNegativeInt = 3
+    """Features ablated in all their components at once, likewise."""
+    audit: NonNegativeInt = 4
+    """Edges that the screen calls idle, drawn at random and ablated exactly to check it."""
     components: NonNegativeInt = 32
     """Components whose coverage is measured for each task and checkpoint, ranked likewise."""
     floor: NonNegativeFloat = 0.002
@@ -124,8 +134,9 @@ class Config(Section):
     components: ComponentsConfig = ComponentsConfig()
     dictionary: DictionaryConfig = DictionaryConfig()
     prior: PriorConfig = PriorConfig()
-    tasks: list[str] | None = None
-    """`loss:DOMAIN`, or `loss` for the whole probe. By default each domain's loss."""
+    tasks: list[TaskConfig] | None = None
+    """By default each domain's loss."""
+    lineage: LineageConfig = LineageConfig()
     intervene: InterveneConfig = InterveneConfig()
     forecast: ForecastConfig = ForecastConfig()
     budget: BudgetConfig = BudgetConfig()

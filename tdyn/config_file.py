@@ -14,11 +14,15 @@ from crosscoders import InputError
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
+    @classmethod
+    def _written_out(cls, given: Any) -> Any:
+        """From a short form."""
+        return {"path": given} if isinstance(given, str | Path) and "path" in cls.model_fields else given
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
-        if isinstance(given, str | Path) and "path" in cls.model_fields:
-            return {"path": given}
+        given = cls._written_out(given)
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
                 near = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1)
@@ -62,7 +66,7 @@ def read_config(schema: type[S], path: Path | str, overrides: Sequence[str] = ()
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"cannot read the config {path}: {error}") from error
     except ValidationError as error:
-        raise InputError(f"{path}: " + "; ".join(map(_describe, error.errors()))) from error
+        raise InputError(f"{path}: {describe_errors(error)}") from error
 
 
 def _apply(tree: dict[str, Any], override: str) -> None:
@@ -76,6 +80,10 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         if not isinstance(tree, dict):
             raise InputError(f"cannot set {keys}: {key} has no keys")
     tree[last] = yaml.safe_load(value)
+
+
+def describe_errors(error: ValidationError) -> str:
+    return "; ".join(map(_describe, error.errors()))
 
 
 def _describe(error: Any) -> str:

@@ -11,3 +11,11 @@ def domain_shares(codes: csr_array, tokens: pd.DataFrame) -> pd.DataFrame:
     groups = tokens.groupby("domain", observed=True).indices if "domain" in tokens else {}
     rates = pd.DataFrame({domain: firing[rows].mean(axis=0) for domain, rows in groups.items()}, range(codes.shape[1]))
     return rates.div(rates.sum(axis=1).clip(lower=1e-30), axis=0).rename_axis("feature")
+
+
+def domain_features(shares: pd.DataFrame) -> pd.DataFrame:
+    """[feature, domain]: whether the domain has over half the feature's firing rate.
+
+    Every feature has that on one of two domains, so with two it takes three quarters.
+    """
+    return shares > (0.75 if shares.shape[1] == 2 else 0.5)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from tdyn.domains import domain_features
 from tdyn.results import Run
 
 _LEAST_COVERAGE = 0.25
@@ -11,17 +12,9 @@ _LEAST_SWITCHES = 50
 _TOO_FEW = "from last strength alone: the history has too few switches to learn more"
 
 
-def domain_features(run: Run) -> pd.DataFrame:
-    """[feature, domain]: whether the domain has over half the feature's firing rate.
-
-    Every feature has that on one of two domains, so with two it takes three quarters.
-    """
-    return run.domain_shares > (0.75 if run.domain_shares.shape[1] == 2 else 0.5)
-
-
 def edges_by_domain(run: Run) -> pd.DataFrame:
     """[step, domain]: the edges of each domain's features."""
-    return run.mask.sum("component").to_pandas() @ domain_features(run).astype(int)
+    return run.mask.sum("component").to_pandas() @ domain_features(run.domain_shares).astype(int)
 
 
 def findings(run: Run) -> list[str]:
@@ -61,7 +54,7 @@ def _describe_turnover(run: Run) -> list[str]:
 
 
 def _describe_domains(run: Run) -> list[str]:
-    edges, counts = edges_by_domain(run), domain_features(run).sum()
+    edges, counts = edges_by_domain(run), domain_features(run.domain_shares).sum()
     if len(edges) < 2 or len(counts) < 2:
         return []
     sentences = []

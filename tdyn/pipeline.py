@@ -1,11 +1,13 @@
 """The stages, wired together. Each first does what it needs and finds missing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
+import xarray as xr
 
 from crosscoders import InputError, Workspace
 from crosscoders.workspace import GB, default_device, silently
@@ -13,6 +15,8 @@ from tdyn.backtest import LEAST_CHECKPOINTS, backtest_series
 from tdyn.cache import Cache
 from tdyn.config import Config, load_config
 from tdyn.cutoff import choose_targets, forecast_series
+from tdyn.dictionary import checkpoint_dictionary
+from tdyn.experiments import Experiment, Method
 from tdyn.exposure import Exposure, read_exposure
 from tdyn.extract import extract
 from tdyn.fit import choose_settings, fit_inputs, fit_series
@@ -23,8 +27,10 @@ from tdyn.results import Run
 from tdyn.sources import Activations, FileActivations, ModelActivations
 from tdyn.store import Store, write_json
 from tdyn.summary import summarise
-from tdyn.tasks import Task, choose_tasks
+from tdyn.task_config import Baseline, parse_task
+from tdyn.tasks import Task, choose_tasks, make_task
 from tdyn.tracking import log_run
+from tdyn.trial import Trial
 
 
 class Pipeline:
@@ -53,9 +59,15 @@ class Pipeline:
                     console.print(f"The exposure table has no column {domain!r}, so that domain counts as untrained.")
         return source
 
+    @property
+    def _models(self) -> ModelActivations:
+        if not isinstance(self.source, ModelActivations):
+            raise InputError("interventions need the models: give `series` and `probe`, not `activations`")
+        return self.source
+
     @cached_property
     def _tasks(self) -> list[Task]:
-        return choose_tasks(self.config.tasks, self.source.table, self.config.intervene.tokens, self.config.seed)
+        return choose_tasks(self.config, self._models)
 
     @contextmanager
     def _stage(self, publish: bool = False) -> Iterator[None]:
@@ -129,14 +141,43 @@ class Pipeline:
                 backtest_series(self.source, config, self.exposure, self._store, few=config.forecast.cutoffs)
         return self._open()
 
+    @contextmanager
+    def experiment(self, task: Any, step: int | None = None, to: Baseline | None = None) -> Iterator[Experiment]:
+        """Hold a checkpoint, by default the last, for ablations of your own.
+
+        `task` is the name of one of the config's tasks, or anything that `tasks` may hold.
+        """
+        source, known = self._models, {each.name: each.config for each in self._tasks}
+        wanted = parse_task(known.get(task, task) if isinstance(task, str) else task, to)
+        chosen = make_task(wanted, self.config, source)
+        if step is not None and step not in source.steps:
+            raise InputError(f"there is no step {step!r}: the series has {', '.join(map(str, source.steps))}")
+        index = source.steps.index(source.steps[-1] if step is None else step)
+        reserved = [document for each in (*self._tasks, chosen) for document in each.documents]
+        with self._stage():
+            self._fit()
+            dictionary = checkpoint_dictionary(source, self._open(), index, reserved)
+        with source.subject(index) as subject:
+            yield Experiment(Trial(subject, dictionary, chosen.test, wanted.to), chosen.floor, self.config.seed)
+
+    def indirect_effects(
+        self, task: Any, steps: Sequence[int] | None = None, method: Method = "integrated", to: Baseline | None = None
+    ) -> xr.DataArray:
+        """(step, component, feature), by default at every checkpoint."""
+        effects = []
+        for step in self.source.steps if steps is None else steps:
+            with self.experiment(task, step, to) as experiment:
+                effects.append(experiment.indirect_effects(method).expand_dims(step=[step]))
+        if not effects:
+            raise InputError("`steps` is empty")
+        return xr.concat(effects, "step")
+
     def _fit(self) -> None:
         fit_series(self.source, self.config, self.exposure, self._store)
 
     def _intervene(self) -> None:
-        if not isinstance(self.source, ModelActivations):
-            raise InputError("interventions need the models: give `series` and `probe`, not `activations`")
         if not self._tasks:
             raise InputError("`tasks` is empty, so there is nothing to intervene on")
         self._fit()
         inputs = fit_inputs(self.source, self.config, self.exposure)
-        intervene_series(self.source, self.config, self._tasks, self._store, inputs)
+        intervene_series(self._models, self.config, self._tasks, self._store, inputs)

@@ -5,6 +5,7 @@ Columns: sequence, position, document, fold, token_id (PADDING after a short tex
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -45,15 +46,10 @@ def read_documents(path: Path) -> list[Document]:
     """Blank and repeated documents are dropped: a repeat would be both fitted on and held out."""
     if path.suffix.lower() not in _JSON_LINES + _PLAIN_TEXT:
         raise InputError(f"the probe {path} must be JSON Lines (.jsonl) or plain text (.txt)")
-    try:
-        content = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read the probe {path} as UTF-8 text: {error}") from error
     if path.suffix.lower() in _PLAIN_TEXT:
-        documents = [Document(text.strip()) for text in re.split(r"\n\s*\n", content)]
+        documents = [Document(text.strip()) for text in re.split(r"\n\s*\n", _read_text(path, "the probe"))]
     else:
-        lines = enumerate(content.split("\n"), start=1)
-        documents = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
+        documents = [_document(fields, place) for place, fields in read_records(path, "the probe")]
     domains = sorted({document.domain for document in documents if document.domain}, key=str.lower)
     for first, second in pairwise(domains):
         if first.lower() == second.lower():
@@ -61,12 +57,26 @@ def read_documents(path: Path) -> list[Document]:
     return list({document.text: document for document in documents if document.text.strip()}.values())
 
 
-def _parse(line: str, place: str) -> Document:
+def _read_text(path: Path, role: str) -> str:
     try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{place} is not one whole JSON object: {error.msg}") from error
-    fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read {role} {path} as UTF-8 text: {error}") from error
+
+
+def read_records(path: Path, role: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The place and the fields of each line of a JSON Lines file."""
+    for number, line in enumerate(_read_text(path, role).split("\n"), start=1):
+        if line.strip():
+            place = f"{path}, line {number}"
+            try:
+                record = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise InputError(f"{place} is not one whole JSON object: {error.msg}") from error
+            yield place, {key.strip().lower(): v for key, v in record.items()} if isinstance(record, dict) else {}
+
+
+def _document(fields: dict[str, Any], place: str) -> Document:
     if not isinstance(fields.get("text"), str):
         raise InputError(f'{place} must be an object with a "text" string')
     domain = fields.get("domain")
@@ -99,16 +109,21 @@ def tokenize_probe(
         text, end = documents[window.document].text, len(prefix) + len(window.ids)
         ids[row, :end] = prefix + window.ids
         pieces[row, len(prefix) : end] = [text[a:b] for a, b in zip(window.bounds, window.bounds[1:], strict=False)]
-    special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-    special |= {tokenizer.bos_token_id, tokenizer.eos_token_id, PADDING}
-    usable = ~np.isin(ids, list(special - {None}))
-    usable[:, 0] = False
-    table = token_table(owners.numpy()[order], folds[order], usable)
+    table = token_table(owners.numpy()[order], folds[order], is_usable(ids, tokenizer))
     table["token_id"], table["token"] = ids.ravel(), pd.Categorical(pieces.ravel())
     domains = [documents[chosen[index].document].domain for index in order]
     if any(domains):
         table["domain"] = pd.Categorical(domains).repeat(context)
     return table
+
+
+def is_usable(ids: np.ndarray, tokenizer: Any) -> np.ndarray:
+    """False at position 0, and on padding and special tokens."""
+    special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+    special |= {tokenizer.bos_token_id, tokenizer.eos_token_id, PADDING}
+    usable = ~np.isin(ids, list(special - {None}))
+    usable[:, 0] = False
+    return usable
 
 
 def _windows(

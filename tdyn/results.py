@@ -17,6 +17,7 @@ from tdyn.domains import domain_shares
 from tdyn.probe import context_length
 from tdyn.scoring import score_predictions
 from tdyn.store import Store, read_json
+from tdyn.usage import audit_screen, component_onsets, feature_timeline
 from tdyn.verdicts import add_verdicts
 
 STAGES = ("extract", "fit", "intervene", "forecast", "backtest")
@@ -102,6 +103,10 @@ class Run:
         return {stage: round(sum(r["seconds"] for r in each), 2) for stage, each in records.items() if each}
 
     @cached_property
+    def _fit_folder(self) -> Path:
+        return self._folder("fit")
+
+    @cached_property
     def about(self) -> dict[str, Any]:
         """The fit's steps, components, settings, learned prior, unit of exposure, and count of sinks."""
         return read_json(self._folder("fit") / "fit.json")
@@ -180,7 +185,7 @@ class Run:
         for name, given, known in (("step", step, self.about["steps"]), ("component", component, self.layout.names)):
             if given not in known:
                 raise InputError(f"there is no {name} {given!r}: the fit has {', '.join(map(str, known))}")
-        with safe_open(self._folder("fit") / f"step-{int(step)}.safetensors", "np") as file:
+        with safe_open(self._fit_folder / f"step-{int(step)}.safetensors", "np") as file:
             decoders = file.get_tensor(f"{component}/{'masked' if masked else 'unmasked'}")
             if residual and f"{component}/basis" in set(file.keys()):
                 return decoders @ file.get_tensor(f"{component}/basis")
@@ -192,22 +197,53 @@ class Run:
         return self._arrays["mean"][index], self._arrays["scale"][index]
 
     def _table(self, stage: str, name: str, order: list[str]) -> pd.DataFrame:
-        pieces = [pd.read_parquet(piece / f"{name}.parquet") for piece in self._pieces(stage)]
-        return pd.concat(pieces).sort_values(order, kind="stable", ignore_index=True)
+        paths = [piece / f"{name}.parquet" for piece in self._pieces(stage)]
+        if not paths[0].is_file():
+            raise MissingResult(f"{self.folder} was made by a tdyn that had no {name}: run `tdyn {stage}`")
+        return pd.concat(map(pd.read_parquet, paths)).sort_values(order, kind="stable", ignore_index=True)
+
+    def _by_task(self, name: str) -> pd.DataFrame:
+        return self._table("intervene", name, ["task", "step"])
 
     @cached_property
     def effects(self) -> pd.DataFrame:
-        floor = read_json(self._folder("intervene") / "intervene.json")["floor"]
-        return add_verdicts(self._table("intervene", "effects", ["task", "step"]), floor)
+        effects = self._by_task("effects")
+        if "floor" not in effects:  # tdyn 0.1 had one floor for all tasks, and no audit
+            effects = effects.assign(**read_json(self._folder("intervene") / "intervene.json"), audit=False, steady=False)
+        return add_verdicts(effects)
+
+    @cached_property
+    def feature_effects(self) -> pd.DataFrame:
+        """Features taken out of all their components at once."""
+        return add_verdicts(self._by_task("feature_effects"))
+
+    @cached_property
+    def domain_effects(self) -> pd.DataFrame:
+        """All of a domain's features taken out at once, for each task on that domain."""
+        return add_verdicts(self._by_task("domain_effects"))
 
     @cached_property
     def coverage(self) -> pd.DataFrame:
-        return self._table("intervene", "coverage", ["task", "step"])
+        return self._by_task("coverage")
 
     @cached_property
     def losses(self) -> pd.DataFrame:
-        """Each task's loss at each step, with nothing ablated."""
-        return self._table("intervene", "losses", ["task", "step"])
+        """Each task's loss at each step, with nothing ablated and with the reconstruction spliced in."""
+        return self._by_task("losses")
+
+    @cached_property
+    def audit(self) -> pd.DataFrame:
+        """How often the screen's `idle` is wrong."""
+        return audit_screen(self.effects)
+
+    @cached_property
+    def timeline(self) -> pd.DataFrame:
+        """When each feature became present, and when used."""
+        return feature_timeline(self.mask, self.effects, self.feature_effects)
+
+    @cached_property
+    def onsets(self) -> pd.DataFrame:
+        return component_onsets(self.coverage)
 
     @cached_property
     def forecast(self) -> xr.DataArray:

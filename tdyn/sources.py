@@ -17,7 +17,7 @@ from crosscoders import InputError, Layout, Workspace
 from crosscoders.folds import assign_folds
 from crosscoders.source import cut_spans
 from tdyn.cache import Cache, pack, unpack
-from tdyn.config import Config, ProbeConfig
+from tdyn.config import Config
 from tdyn.digest import digest, digest_table
 from tdyn.probe import by_sequence, context_length, read_documents, token_table, tokenize_probe
 from tdyn.series import Checkpoint, find_activation_files, find_series, find_tokenizer
@@ -76,21 +76,28 @@ class ModelActivations(Activations):
         assert config.probe is not None
         self.checkpoints, self.workspace = find_series(config.series), workspace
         self._components, self._cache = config.components, cache
-        self.table = _build_probe(config.probe, config.tokenizer, self.checkpoints[0], config.seed)
+        documents = read_documents(config.probe.path)
+        self.limit = _longest_context(self.checkpoints[0], config.probe.context)
+        self.tokenizer = _load_tokenizer(self.checkpoints[0], config.tokenizer)
+        context = config.probe.context or min(_USUAL_CONTEXT, self.limit or _USUAL_CONTEXT)
+        self.table = tokenize_probe(documents, self.tokenizer, config.probe.tokens, context, config.seed)
         self.ids = by_sequence(self.table, "token_id")
         self.recipe = {"probe": digest_table(self.table), "components": digest(config.components.model_dump())}
         with studying(self.checkpoints[0], self._components, workspace.device) as first:
-            self.layout, self._vocabulary = first.layout, first.vocabulary
-        if self.ids.max() >= self._vocabulary:
+            self.layout, self.vocabulary = first.layout, first.vocabulary
+        self.check_ids(self.ids)
+
+    def check_ids(self, ids: Tensor) -> None:
+        if ids.max() >= self.vocabulary:
             raise InputError(
-                f"the tokenizer gives id {self.ids.max()}, but {self.checkpoints[0]} has only {self._vocabulary} "
+                f"the tokenizer gives id {ids.max()}, but {self.checkpoints[0]} has only {self.vocabulary} "
                 "tokens: name the right one with `tokenizer:`"
             )
 
     @contextmanager
     def subject(self, checkpoint: int) -> Iterator[Subject]:
         with studying(self.checkpoints[checkpoint], self._components, self.workspace.device) as subject:
-            if (subject.layout, subject.vocabulary) != (self.layout, self._vocabulary):
+            if (subject.layout, subject.vocabulary) != (self.layout, self.vocabulary):
                 raise InputError(
                     f"{self.checkpoints[checkpoint]} differs in shape or vocabulary from {self.checkpoints[0]}"
                 )
@@ -125,23 +132,26 @@ class ModelActivations(Activations):
             yield unpack(packed, self.workspace.device)
 
 
-def _build_probe(probe: ProbeConfig, named: str | None, first: Checkpoint, seed: int) -> pd.DataFrame:
-    from transformers import AutoConfig, AutoTokenizer
+def _longest_context(first: Checkpoint, wanted: int | None) -> int | None:
+    from transformers import AutoConfig
 
-    documents = read_documents(probe.path)
     revision = first.fingerprint  # also gives the clearest error if there is no such checkpoint
     with reading(first):
         model = AutoConfig.from_pretrained(
             first.location, revision=revision if first.on_hub else None, trust_remote_code=False
         )
     limit = getattr(model, "max_position_embeddings", None)
-    if probe.context and limit and probe.context > limit:
-        raise InputError(f"probe.context is {probe.context}, but {first} takes at most {limit} tokens")
+    if wanted and limit and wanted > limit:
+        raise InputError(f"probe.context is {wanted}, but {first} takes at most {limit} tokens")
+    return limit
+
+
+def _load_tokenizer(first: Checkpoint, named: str | None) -> Any:
+    from transformers import AutoTokenizer
+
     location, tag = find_tokenizer(first, named)
     with reading(f"the tokenizer {location}"):
-        tokenizer = AutoTokenizer.from_pretrained(location, revision=tag, trust_remote_code=False)
-    context = probe.context or min(_USUAL_CONTEXT, limit or _USUAL_CONTEXT)
-    return tokenize_probe(documents, tokenizer, probe.tokens, context, seed)
+        return AutoTokenizer.from_pretrained(location, revision=tag, trust_remote_code=False)
 
 
 class FileActivations(Activations):

@@ -5,49 +5,58 @@ stream. Its basis, which has orthonormal rows, takes them back to the stream.
 """
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from crosscoders import InputError, Layout
 from tdyn.config import ComponentsConfig
-from tdyn.probe import PADDING
 from tdyn.series import Checkpoint
 
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _SUM_TOLERANCE = 1e-3
+_AFTER_ATTENTION, _AFTER_MLP, _AFTER_LAYER = range(3)
 _Hook = Callable[..., Tensor | None]
+
+
+class Place(NamedTuple):
+    """A point in the residual stream. Places sort in the order of the forward pass."""
+
+    layer: int
+    stage: int
+
+    @property
+    def hook(self) -> str:
+        return f"blocks.{self.layer}.{('hook_attn_out', 'hook_mlp_out', 'hook_resid_post')[self.stage]}"
 
 
 @dataclass(frozen=True)
 class _Tap:
-    """Components of one size that are read at one hook, and whose writes enter the stream at another."""
+    """Components of one size that are read at one hook."""
 
     names: list[str]
     read_at: str
-    write_at: str
     transform: Tensor | None
     """[component, input, coordinate]; None where the hook's values are the coordinates."""
     bases: Tensor
     """[component, coordinate, d_model]"""
 
     @classmethod
-    def projected(cls, names: list[str], read_at: str, write_at: str, weights: Tensor) -> "_Tap":
+    def projected(cls, names: list[str], read_at: str, weights: Tensor) -> "_Tap":
         """For inputs that reach the stream through [component, input, d_model] weights W."""
         count, inputs, d_model = weights.shape
         if inputs >= d_model:
-            return cls(names, read_at, write_at, weights, torch.eye(d_model).to(weights).expand(count, -1, -1))
+            return cls(names, read_at, weights, torch.eye(d_model).to(weights).expand(count, -1, -1))
         left, singular, right = torch.linalg.svd(weights.double(), full_matrices=False)
         root = left * singular[:, None] @ left.mT  # (W Wᵀ)^½
-        return cls(names, read_at, write_at, root.float(), (left @ right).float())
+        return cls(names, read_at, root.float(), (left @ right).float())
 
     def coordinates(self, values: Tensor) -> Tensor:
         """[token, component, coordinate] from the hook's [sequence, position, …] values."""
@@ -73,6 +82,7 @@ class Subject:
         self.bases = {name: basis for tap in self._taps for name, basis in zip(tap.names, tap.bases, strict=True)}
         self.layout = Layout.of({name: len(basis) for name, basis in self.bases.items()})
         self.vocabulary: int = self._bridge.cfg.d_vocab
+        self.d_model: int = self._bridge.cfg.d_model
         if components.heads or components.mlp:
             self._check_sums(parts)
 
@@ -81,15 +91,15 @@ class Subject:
         block, at = self._bridge.blocks[layer], f"blocks.{layer}."
         identity = torch.eye(self._bridge.cfg.d_model, device=self._device)[None]
         names = [f"L{layer}.H{head}" for head in range(len(block.attn.W_O))]
-        heads = _Tap.projected(names, at + "attn.hook_z", at + "hook_attn_out", block.attn.W_O.detach())
-        mlp = _Tap([f"L{layer}.MLP"], at + "hook_mlp_out", at + "hook_mlp_out", None, identity)
+        heads = _Tap.projected(names, at + "attn.hook_z", block.attn.W_O.detach())
+        mlp = _Tap([f"L{layer}.MLP"], at + "hook_mlp_out", None, identity)
         if groups > 1:
             weights = block.mlp.W_out.detach()
             if len(weights) % groups:
                 raise InputError(f"components.mlp_groups ({groups}) must divide the MLP's {len(weights)} channels")
             names = [f"L{layer}.MLP{group}" for group in range(groups)]
-            mlp = _Tap.projected(names, at + "mlp.hook_post", mlp.write_at, weights.unflatten(0, (groups, -1)))
-        return [heads, mlp, _Tap([f"L{layer}.RESID"], at + "hook_resid_post", at + "hook_resid_post", None, identity)]
+            mlp = _Tap.projected(names, at + "mlp.hook_post", weights.unflatten(0, (groups, -1)))
+        return [heads, mlp, _Tap([f"L{layer}.RESID"], at + "hook_resid_post", None, identity)]
 
     def _check_sums(self, parts: dict[int, list[_Tap]]) -> None:
         """Up to a constant bias, a layer's heads and MLP must add up to its change in the stream."""
@@ -106,28 +116,25 @@ class Subject:
                     f"so this architecture ({self._bridge.cfg.architecture}) cannot be split into components"
                 )
 
-    def _batches(self, ids: Tensor) -> list[Tensor]:
-        return list(ids.split(max(_BATCH_TOKENS[self._device.type] // ids.shape[1], 1)))
+    def batch_rows(self, ids: Tensor) -> int:
+        """Sequences of this length in a batch."""
+        return max(_BATCH_TOKENS[self._device.type] // ids.shape[1], 1)
 
     def _forward(self, ids: Tensor, hooks: list[tuple[str, _Hook]], **options: int) -> Tensor:
         with self._bridge.hooks(fwd_hooks=hooks):
             return self._bridge(ids.clamp_min(0).to(self._device), **options)
 
     @torch.no_grad()
-    def _capture(self, ids: Tensor, places: list[str]) -> dict[str, Tensor]:
+    def _capture(self, ids: Tensor, places: list[str], edits: Sequence[tuple[str, _Hook]] = ()) -> dict[str, Tensor]:
         seen: dict[str, Tensor] = {}
-
-        def record(values: Tensor, hook: Any, place: str) -> None:
-            seen[place] = values
-
-        hooks: list[tuple[str, _Hook]] = [(place, partial(record, place=place)) for place in places]
+        hooks: list[tuple[str, _Hook]] = [*edits, *((place, partial(_record, seen, place)) for place in places)]
         self._forward(ids, hooks, stop_at_layer=self._layers[-1] + 1)
         return seen
 
     def read(self, ids: Tensor) -> Tensor:
         """[token, width]: every component's write."""
         writes = torch.empty(ids.numel(), self.layout.width, device=self._device)
-        batches = self._batches(ids)
+        batches = ids.split(self.batch_rows(ids))
         for batch, rows in zip(batches, writes.split([batch.numel() for batch in batches]), strict=True):
             seen = self._capture(batch, [tap.read_at for tap in self._taps])
             for tap, columns in zip(self._taps, rows.split(self._tap_widths, dim=1), strict=True):
@@ -138,43 +145,92 @@ class Subject:
     def _tap_widths(self) -> list[int]:
         return [tap.bases.shape[0] * tap.bases.shape[1] for tap in self._taps]
 
-    def _token_losses(self, ids: Tensor, added: Mapping[str, Tensor]) -> Tensor:
-        def add(values: Tensor, hook: Any, change: Tensor) -> Tensor:
-            return values + change.view_as(values)
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Where each component's write enters the stream."""
+        first, ids = self._layers[0], torch.arange(4)[None]
+        nudge = torch.linspace(-1, 1, self.d_model, device=self._device)
+        mlp, attention = (Place(first, stage).hook for stage in (_AFTER_MLP, _AFTER_ATTENTION))
+        nudged = self._capture(ids, [mlp], [(attention, lambda values, hook: values + nudge)])
+        # An MLP that does not read its own layer's heads lets them be edited after it, which spares that layer.
+        heads = _AFTER_MLP if torch.equal(nudged[mlp], self._capture(ids, [mlp])[mlp]) else _AFTER_ATTENTION
+        stages = {"head": heads, "mlp": _AFTER_MLP, "residual": _AFTER_LAYER}
+        return {each.name: Place(each.layer, stages[each.kind]) for each in self.layout.components}
 
-        logits = self._forward(ids, [(place, partial(add, change=change)) for place, change in added.items()])
-        following = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=PADDING).to(self._device)
-        return cross_entropy(logits.flatten(0, 1), following.flatten(), ignore_index=PADDING, reduction="none")
+    @cached_property
+    def _blocks_give_tuples(self) -> bool:
+        outputs = []
+        with self._bridge.blocks[0].register_forward_hook(lambda _, inputs, output: outputs.append(output)):
+            self._capture(torch.arange(4)[None], [])
+        return not isinstance(outputs[0], Tensor)
 
-    @torch.no_grad()
-    def losses(self, ids: Tensor, removed: Mapping[str, Tensor] | None = None) -> Tensor:
-        """[token] next-token losses (0 where none follows), with [token, coordinate] taken out of components."""
-        added: dict[str, Tensor] = {}
-        for name, amount in (removed or {}).items():
-            place = next(tap.write_at for tap in self._taps if name in tap.names)
-            added[place] = added.get(place, 0) - amount @ self.bases[name]
-        losses, start = [], 0
-        for batch in self._batches(ids):
-            rows = slice(start, start := start + batch.numel())
-            losses.append(self._token_losses(batch, {place: change[rows] for place, change in added.items()}))
-        return torch.cat(losses)
+    def streams(self, ids: Tensor) -> dict[int, Tensor]:
+        """The [sequence, position, d_model] stream after each layer from which an edited pass may resume."""
+        layers = {layer - before for layer in self._layers for before in (0, 1)} - {-1}
+        places = {layer: Place(layer, _AFTER_LAYER).hook for layer in layers}
+        seen = [self._capture(batch, list(places.values())) for batch in ids.split(self.batch_rows(ids))]
+        return {layer: torch.cat([each[place] for each in seen]) for layer, place in places.items()}
 
-    @torch.enable_grad()
-    def gradients(self, ids: Tensor) -> Tensor:
-        """[token, width]: of the summed loss, with respect to every component's write."""
-        results = []
-        for batch in self._batches(ids):
-            shape = batch.numel(), self._bridge.cfg.d_model
-            zeros = {t.write_at: torch.zeros(shape, device=self._device, requires_grad=True) for t in self._taps}
-            slopes = torch.autograd.grad(self._token_losses(batch, zeros).sum(), list(zeros.values()))
-            at = dict(zip(zeros, slopes, strict=True))
-            results.append(torch.cat([at[tap.write_at] @ tap.bases.flatten(0, 1).T for tap in self._taps], dim=1))
-        return torch.cat(results)
+    def logits(
+        self,
+        ids: Tensor,
+        scored: Tensor,
+        added: Mapping[Place, Tensor] | None = None,
+        feedback: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
+        stream_after: Callable[[int], Tensor] | None = None,
+    ) -> Tensor:
+        """[token, vocabulary] at the scored positions of one batch, with tensors added to the stream.
+
+        `feedback` turns a component's [sequence, position, coordinate] write in this pass into a further change to it.
+        Given `stream_after`, which looks up the unedited stream, the pass starts at the first edit.
+        """
+        added, feedback, seen = dict(added or {}), feedback or {}, {}
+        reactive = {self.places[name] for name in feedback}
+        taps = [tap for tap in self._taps if not feedback.keys().isdisjoint(tap.names)]
+
+        def edit(values: Tensor, hook: Any, place: Place) -> Tensor:
+            values = values + added.get(place, 0)
+            for tap in (each for each in taps if self.places[each.names[0]] == place):
+                writes = tap.coordinates(seen[tap.read_at]).unflatten(0, ids.shape).unbind(2)
+                for name, write in zip(tap.names, writes, strict=True):
+                    if name in feedback:
+                        values = values + feedback[name](write) @ self.bases[name]
+            return values
+
+        with ExitStack() as stack:
+            if stream_after and added:
+                first = min(added.keys() | reactive)
+                spared = first.stage != _AFTER_ATTENTION and all(place.layer > first.layer for place in reactive)
+                if (skipped := first.layer + spared) > 0:
+                    inside = [added.pop(place) for place in list(added) if place.layer < skipped]
+                    stack.enter_context(self._skipping(skipped, sum(inside, stream_after(skipped - 1))))
+            hooks: list[tuple[str, _Hook]] = [(tap.read_at, partial(_record, seen, tap.read_at)) for tap in taps]
+            hooks += [(place.hook, partial(edit, place=place)) for place in added.keys() | reactive]
+            chosen = scored.to(self._device)
+            stack.enter_context(self._bridge.unembed.register_forward_pre_hook(lambda _, given: given[0][chosen][None]))
+            return self._forward(ids, hooks)[0]
+
+    @contextmanager
+    def _skipping(self, layers: int, stream: Tensor) -> Iterator[None]:
+        """TransformerLens's `start_at_layer` still computes the layers below it, so they are stood in for."""
+        blocks = list(self._bridge.blocks)[:layers]
+        output = (stream, None) if self._blocks_give_tuples else stream
+        for block in blocks:
+            block.__dict__["forward"] = lambda *_, **__: output
+        try:
+            yield
+        finally:
+            for block in blocks:
+                del block.__dict__["forward"]
 
     def release(self) -> None:
         # A bridge is full of reference cycles, so dropping it does not free its weights.
         del self._bridge
         gc.collect()
+
+
+def _record(seen: dict[str, Tensor], name: str, values: Tensor, hook: Any) -> None:
+    seen[name] = values
 
 
 @contextmanager

@@ -1,52 +1,154 @@
-"""The text on which effects are measured."""
+"""What effects are measured on: some text and a metric."""
 
-from dataclasses import dataclass
+import runpy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from crosscoders import InputError
 from crosscoders.folds import EXCLUDED, HELD_OUT
-from tdyn.probe import context_length
+from tdyn.config import Config
+from tdyn.digest import digest
+from tdyn.examples import Examples, Function, LogProbabilities, against_random_tokens, next_token_loss
+from tdyn.pairs import pair_examples, read_pairs
+from tdyn.probe import by_sequence, context_length, read_documents, tokenize_probe
+from tdyn.sources import ModelActivations
+from tdyn.task_config import TaskConfig
 
 _MOST_DEFAULT_DOMAINS = 8
-_LEAST_SEQUENCES = 4
-_LEAST_DOCUMENTS = 4 * _LEAST_SEQUENCES
+_LEAST_EXAMPLES = 4
+_LEAST_DOCUMENTS = 4 * _LEAST_EXAMPLES
+_MARGIN_FLOOR = 0.02
 
 
 @dataclass(frozen=True)
 class Task:
-    """Next-token loss. The screen and the exact ablations get sequences from different documents."""
+    """The screen and the exact ablations get different examples, so that the one cannot flatter the other."""
 
-    name: str
-    screen: np.ndarray
-    test: np.ndarray
+    config: TaskConfig
+    floor: float
+    screen: Examples
+    test: Examples
+    all_pairs: Examples | None = None
+    documents: list[int] = field(default_factory=list)
+    """Those of the probe that it takes."""
+
+    @property
+    def name(self) -> str:
+        return self.config.label
+
+    def identity(self, vocabulary: int) -> str:
+        """A function is known by what it makes of fixed logits, because its source may not show a change."""
+        parts: list[Any] = [self.name, self.config.domain, self.config.to, self.floor]
+        for examples in filter(None, (self.screen, self.test, self.all_pairs)):
+            parts += [each.tolist() for each in (examples.ids, examples.counterfactual) if each is not None]
+            if isinstance(metric := examples.metric, LogProbabilities):
+                parts += [metric.targets.tolist(), metric.weights.tolist()]
+                continue
+            logits = 3 * torch.randn(examples.ids.shape[1], vocabulary, generator=torch.Generator().manual_seed(0))
+            parts += [f"{metric(logits, row).item():.4g}" for row in torch.arange(len(examples.ids))[:, None]]
+        return digest(parts)
 
 
-def choose_tasks(names: list[str] | None, table: pd.DataFrame, tokens: int, seed: int) -> list[Task]:
+def choose_tasks(config: Config, source: ModelActivations) -> list[Task]:
     """By default, the loss on each of the probe's largest domains."""
-    sequences = table[table["fold"] != EXCLUDED].drop_duplicates("sequence")
-    sizes = pd.Series()
-    if "domain" in table:
-        sizes = sequences.groupby("domain", observed=True)["document"].nunique()
-    if names is None:
-        large = sizes[sizes >= _LEAST_DOCUMENTS].nlargest(_MOST_DEFAULT_DOMAINS) if len(sizes) else sizes
-        names = [f"loss:{domain}" for domain in sorted(large.index)] or ["loss"]
-    count = max(tokens // context_length(table), _LEAST_SEQUENCES)
-    tasks = []
-    for name in dict.fromkeys(names):
-        known = ["loss", *(f"loss:{domain}" for domain in sizes.index)]
-        if name not in known:
-            raise InputError(f"there is no task {name!r}: this probe allows {', '.join(known)}")
-        pool = sequences if name == "loss" else sequences[sequences["domain"] == name.removeprefix("loss:")]
-        # One sequence a document keeps them independent. Text the dictionary has not seen goes first.
-        pool = pool.sample(frac=1, random_state=seed).drop_duplicates("document")
-        if len(pool) < _LEAST_DOCUMENTS:
-            raise InputError(f"the task {name} needs {_LEAST_DOCUMENTS} documents, and the probe has {len(pool)}")
-        ranked = pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable")["sequence"].to_numpy(
-            copy=True
-        )
-        # At least half of a domain's documents are left for fitting the readout.
-        size = min(count, len(pool) // 4)
-        tasks.append(Task(name, screen=ranked[size : 2 * size], test=ranked[:size]))
+    wanted = config.tasks
+    if wanted is None:
+        sizes = _domain_sizes(source.table)
+        large = sizes[sizes >= _LEAST_DOCUMENTS].nlargest(_MOST_DEFAULT_DOMAINS)
+        wanted = [TaskConfig(domain=domain) for domain in sorted(large.index)] or [TaskConfig()]
+    tasks = [make_task(each, config, source) for each in dict.fromkeys(wanted)]
+    names = [task.name for task in tasks]
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"two tasks are called {name!r}: give one a `name`")
     return tasks
+
+
+def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Task:
+    if task.metric == "margin":
+        return _pair_task(task, config, source)
+    table = source.table
+    if task.path:
+        table = tokenize_probe(read_documents(task.path), source.tokenizer, None, source.context, config.seed)
+        source.check_ids(by_sequence(table, "token_id"))
+    ranked = _rank_sequences(task, table, config.seed)
+    # At least half of the probe's documents are left for fitting the readout.
+    most = len(ranked) // (2 if task.path else 4)
+    size = min(max(config.intervene.tokens // context_length(table), _LEAST_EXAMPLES), most)
+    ids, editable = by_sequence(table, "token_id"), by_sequence(table, "fold") != EXCLUDED
+    function = None if task.metric in ("loss", "logit") else _load_function(task.metric)
+
+    def examples(chosen: pd.DataFrame, seed: int) -> Examples:
+        rows = torch.tensor(chosen["sequence"].to_numpy())
+        text = ids[rows], editable[rows], torch.arange(len(rows))
+        if function:
+            return Examples(*text, np.ones(len(rows)), Function(function, ids[rows], task.label))
+        metric = next_token_loss(ids[rows])
+        if task.metric == "logit":
+            metric = against_random_tokens(metric, source.vocabulary, seed)
+        return Examples(*text, metric.scored.sum(1).numpy(), metric)
+
+    return Task(
+        task,
+        floor=config.intervene.floor if task.floor is None else task.floor,
+        screen=examples(ranked[size : 2 * size], config.seed + 1),
+        test=examples(ranked[:size], config.seed),
+        documents=[] if task.path else ranked["document"][: 2 * size].tolist(),
+    )
+
+
+def _domain_sizes(table: pd.DataFrame) -> pd.Series:
+    if "domain" not in table:
+        return pd.Series(dtype=int)
+    return table[table["fold"] != EXCLUDED].groupby("domain", observed=True)["document"].nunique()
+
+
+def _rank_sequences(task: TaskConfig, table: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """One sequence a document keeps them independent. Text that the dictionary has not seen goes first."""
+    pool, text = table[table["fold"] != EXCLUDED].drop_duplicates("sequence"), task.path or "the probe"
+    if task.domain is not None:
+        if task.domain not in (domains := _domain_sizes(table).index):
+            known = ", ".join(domains) or "none"
+            raise InputError(f"the task {task.label} needs the domain {task.domain!r}, and {text} has {known}")
+        pool = pool[pool["domain"] == task.domain]
+    pool = pool.sample(frac=1, random_state=seed).drop_duplicates("document")
+    if len(pool) < _LEAST_DOCUMENTS:
+        raise InputError(f"the task {task.label} needs {_LEAST_DOCUMENTS} documents, and {text} has {len(pool)}")
+    return pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable", ignore_index=True)
+
+
+def _load_function(metric: str | Callable[..., Any]) -> Callable[..., Any]:
+    if callable(metric):
+        return metric
+    path, _, name = metric.rpartition(":")
+    try:
+        function = runpy.run_path(path).get(name)
+    except (OSError, SyntaxError, ImportError) as error:
+        raise InputError(f"cannot run the task file {path}: {error}") from error
+    if not callable(function):
+        raise InputError(f"{path} defines no function {name!r}")
+    return function
+
+
+def _pair_task(task: TaskConfig, config: Config, source: ModelActivations) -> Task:
+    assert task.path is not None
+    pairs = read_pairs(task.path, source.tokenizer, source.limit)
+    if task.to == "counterfactual":
+        for pair in pairs:
+            if not pair.aligned:
+                raise InputError(f"{pair.place} needs a `corrupt` prompt with as many tokens as its `clean` one")
+    distinct = list({(tuple(pair.good), tuple(pair.bad)): pair for pair in pairs}.values())
+    if len(distinct) < 2 * _LEAST_EXAMPLES:
+        raise InputError(f"the task {task.label} needs {2 * _LEAST_EXAMPLES} different pairs, and has {len(distinct)}")
+    everything = pair_examples(pairs, source.tokenizer)
+    source.check_ids(torch.tensor([max(*pair.good, *pair.bad) for pair in pairs]))
+    affordable = config.intervene.tokens * len(pairs) // everything.ids.numel()
+    size = min(max(affordable, _LEAST_EXAMPLES), len(distinct) // 2)
+    shuffled = [distinct[index] for index in np.random.default_rng(config.seed).permutation(len(distinct))]
+    test, screen = (pair_examples(shuffled[start : start + size], source.tokenizer) for start in (0, size))
+    return Task(task, _MARGIN_FLOOR if task.floor is None else task.floor, screen, test, everything)

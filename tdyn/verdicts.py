@@ -1,6 +1,8 @@
-"""From per-sequence changes in loss to intervals and verdicts."""
+"""From per-example changes in loss to intervals and verdicts."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,34 +15,52 @@ _LEAST_READABLE = 0.25
 
 @dataclass(frozen=True)
 class Estimate:
-    effect: float
-    error: float
-    sequences: int
+    """Its figures are numbers, or arrays of them."""
+
+    effect: Any
+    error: Any
+    examples: int
+
+    @cached_property
+    def _margin(self) -> Any:
+        return stats.t.ppf(0.975, self.examples - 1) * self.error
 
     @property
-    def interval(self) -> tuple[float, float]:
-        margin = stats.t.ppf(0.975, self.sequences - 1) * self.error
-        return self.effect - margin, self.effect + margin
+    def low(self) -> Any:
+        return self.effect - self._margin
 
-    def p_above(self, floor: float) -> float:
+    @property
+    def high(self) -> Any:
+        return self.effect + self._margin
+
+    def p_above(self, floor: float) -> Any:
         """The p-value against the effect being at most `floor`."""
-        return float(stats.t.sf((self.effect - floor) / max(self.error, 1e-30), self.sequences - 1))
+        return stats.t.sf((self.effect - floor) / np.maximum(self.error, 1e-30), self.examples - 1)
 
 
-def estimate(changes: np.ndarray, tokens: np.ndarray) -> Estimate:
-    """The change per token, with its standard error from a bootstrap over sequences."""
-    draws = np.random.default_rng(0).integers(len(changes), size=(_RESAMPLES, len(changes)))
-    spread = (changes[draws].sum(1) / tokens[draws].sum(1)).std() * (len(changes) / (len(changes) - 1)) ** 0.5
-    return Estimate(float(changes.sum() / tokens.sum()), float(spread), len(changes))
+def estimate(changes: np.ndarray, sizes: np.ndarray) -> Estimate:
+    """The [..., example] changes per unit of size, with the standard error of a bootstrap over examples."""
+    count = len(sizes)
+    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    # A resample's estimate is linear in the changes, so one covariance of its weights serves all of them.
+    covariance = np.cov(draws / (draws @ sizes)[:, None], rowvar=False) * count / (count - 1)
+    variance = (changes @ covariance * changes).sum(-1)
+    return Estimate(changes.sum(-1) / sizes.sum(), np.sqrt(np.maximum(variance, 0)), count)
 
 
-def add_verdicts(effects: pd.DataFrame, floor: float) -> pd.DataFrame:
-    """Only exact ablation decides. False discoveries are controlled within each task."""
+def is_removable(effects: pd.DataFrame) -> pd.Series:
+    """A feature that cannot be read, or that hardly leaves its mean, is barely removed: a small effect proves nothing."""
+    return (effects["readable"] >= _LEAST_READABLE) & ~effects["steady"]
+
+
+def is_idle(effects: pd.DataFrame) -> pd.Series:
+    return (effects["low"] > -effects["floor"]) & (effects["high"] < effects["floor"]) & is_removable(effects)
+
+
+def add_verdicts(effects: pd.DataFrame) -> pd.DataFrame:
+    """Only exact ablation can say `used`. False discoveries are controlled within each task."""
     exact = effects[effects["method"] == "exact"]
     adjusted = exact.groupby("task")["p_value"].transform(stats.false_discovery_control)
-    # A feature that cannot be read is barely removed, so its small effect proves nothing.
-    idle = (exact["low"] > -floor) & (exact["high"] < floor) & (exact["readable"] >= _LEAST_READABLE)
-    verdicts = pd.Series("undecided", effects.index)
-    verdicts[exact.index[idle]] = "idle"
-    verdicts[exact.index[(adjusted <= _FALSE_DISCOVERY_RATE) & (exact["low"] > floor)]] = "used"
+    verdicts = pd.Series(np.where(is_idle(effects), "idle", "undecided"), effects.index, dtype="str")
+    verdicts[exact.index[(adjusted <= _FALSE_DISCOVERY_RATE) & (exact["low"] > exact["floor"])]] = "used"
     return effects.assign(verdict=verdicts)

@@ -1,0 +1,172 @@
+"""Exact ablation: take something out of what components write, and run the rest of the model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from crosscoders.survey import find_sinks
+from tdyn.dictionary import Dictionary
+from tdyn.examples import Examples
+from tdyn.subject import Place, Subject
+from tdyn.task_config import Baseline
+from tdyn.verdicts import Estimate, estimate
+
+Edge = tuple[int, int]
+"""A component's index, and a feature."""
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What is taken out of one component."""
+
+    amount: Callable[[Tensor], Tensor]
+    """[row, position, coordinate] for the given rows."""
+    directions: Tensor | None = None
+    """[direction, coordinate] in which it lies. None is the whole component."""
+
+
+Edit = Mapping[int, Removal]
+"""By component."""
+
+
+class Trial:
+    """Some examples run through a checkpoint, ready to be ablated. Attention sinks are never edited."""
+
+    def __init__(self, subject: Subject, dictionary: Dictionary, examples: Examples, to: Baseline = "mean") -> None:
+        self.subject, self.dictionary, self.examples = subject, dictionary, examples
+        self.batches = torch.arange(len(examples.ids)).split(subject.batch_rows(examples.ids))
+        self._writes, self._read, editable = self._look(examples.ids)
+        if to == "counterfactual":
+            assert examples.counterfactual is not None
+            *baselines, also_editable = self._look(examples.counterfactual)
+            editable = editable & also_editable
+        elif to == "mean":
+            weights = editable.flatten() / editable.sum().clamp_min(1)
+            baselines = [weights @ each.flatten(0, 1) for each in (self._writes, self._read)]
+        else:
+            baselines = [each * (to == "probe_mean") for each in (dictionary.mean, dictionary.readout.mean)]
+        self._editable = editable
+        self.deviation = (self._writes - baselines[0]) * editable
+        """[row, position, width]: what ablating a whole component takes away."""
+        self.code = ((self._read - baselines[1]) * editable).permute(2, 0, 1).contiguous()
+        """[feature, row, position]: â minus its baseline."""
+        self.steady = np.zeros(len(self.code), bool)
+        """[feature]: so even on this text that setting it to its mean leaves most of it in place."""
+        if to == "mean":
+            self.steady = (baselines[1].square() > self.code.square().flatten(1) @ weights).cpu().numpy()
+        self._streams = subject.streams(examples.ids)
+        self._unedited = example_losses(subject, examples)
+        self.loss = self.estimate(self._unedited)
+
+    def _look(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The writes, their code, and the tokens that may be edited."""
+        writes, layout = self.subject.read(ids), self.subject.layout
+        usable = self.examples.editable.flatten().to(writes.device)
+        if usable.any():
+            usable = usable & ~find_sinks(layout.total(writes.square()), layout, usable)
+        code = self.dictionary.readout((writes - self.dictionary.mean) * self.dictionary.inverse_scale)
+        return writes.unflatten(0, ids.shape), code.unflatten(0, ids.shape), usable.view(*ids.shape, 1)
+
+    def estimate(self, changes: np.ndarray) -> Estimate:
+        return estimate(changes, self.examples.sizes)
+
+    def edges(self, edges: Iterable[Edge], generator: torch.Generator | None = None) -> Edit:
+        """With a generator, each example has random directions of the same lengths in place of the v."""
+        features = defaultdict(list)
+        for component, feature in edges:
+            features[int(component)].append(int(feature))
+        edit = {}
+        for component, held in features.items():
+            directions = self.dictionary.decoders[held, self.subject.layout.columns[component]]
+            by_row = directions.expand(len(self.examples.ids), -1, -1)
+            if generator is not None:
+                random = torch.randn(len(self.examples.sizes), *directions.shape, generator=generator)
+                by_row = normalize(random, dim=2)[self.examples.owners].to(directions) * by_row.norm(2, 2, keepdim=True)
+            edit[component] = Removal(partial(self._written, torch.tensor(held), by_row), directions)
+        return edit
+
+    def _written(self, features: Tensor, directions: Tensor, rows: Tensor) -> Tensor:
+        return self.code[features[:, None], rows].permute(1, 2, 0) @ directions[rows]
+
+    def components(self, components: Iterable[int], amounts: Tensor | None = None) -> Edit:
+        """By default to their baseline. `amounts` is [row, position, width]."""
+        taken, columns = self.deviation if amounts is None else amounts, self.subject.layout.columns
+        return {each: Removal(taken[..., columns[each]].__getitem__) for each in components}
+
+    def reconstruction(self) -> Tensor:
+        """[row, position, width]: the part of `deviation` that the present edges write."""
+        return torch.einsum("krp,kw->rpw", self.code, self.dictionary.decoders)
+
+    def splices(self) -> list[Edit]:
+        """Every component replaced by its masked reconstruction, and by its mean."""
+        centred, everything = (self._writes - self.dictionary.mean), range(len(self.subject.layout.names))
+        error = centred - (self._read - self.dictionary.readout.mean) @ self.dictionary.decoders
+        return [self.components(everything, amounts * self._editable) for amounts in (error, centred)]
+
+    def ablate(self, edits: Sequence[Edit]) -> np.ndarray:
+        """[edit, example]: the rise in loss."""
+        losses = torch.zeros(len(edits), len(self.examples.ids), dtype=torch.float64)
+        with torch.no_grad():
+            for group in self._groups(edits):
+                for rows in self.batches:
+                    stacked = rows.repeat(len(group))
+                    changes = [self._changes(edits[index], rows) for index in group]
+                    added = {place: torch.cat([each[place] for each, _ in changes]) for place in changes[0][0]}
+                    found = self.examples.metric(self.logits(stacked, added, changes[0][1]), stacked)
+                    losses[torch.tensor(group)[:, None], rows] = found.view(len(group), -1).cpu()
+        return self.examples.by_example(losses) - self._unedited
+
+    def _groups(self, edits: Sequence[Edit]) -> Iterator[list[int]]:
+        """Edits at one and the same place share a batch, as far as the text leaves room."""
+        by_place = defaultdict(list)
+        for index, edit in enumerate(edits):
+            places = {self._place(component) for component in edit}
+            if len(places) == 1:
+                by_place[places.pop()].append(index)
+            else:
+                yield [index]
+        copies = max(self.subject.batch_rows(self.examples.ids) // len(self.examples.ids), 1)
+        for indices in by_place.values():
+            yield from (indices[start : start + copies] for start in range(0, len(indices), copies))
+
+    def _place(self, component: int) -> Place:
+        return self.subject.places[self.subject.layout.names[component]]
+
+    def _changes(self, edit: Edit, rows: Tensor) -> tuple[dict[Place, Tensor], dict[str, Callable[[Tensor], Tensor]]]:
+        """What to add to the stream, and how to hold the later components at their ablated values.
+
+        An earlier edit may already have taken the feature out of a later component, and it must not go twice.
+        """
+        added: dict[Place, Tensor] = {}
+        feedback: dict[str, Callable[[Tensor], Tensor]] = {}
+        first = min(map(self._place, edit), default=None)
+        for component, removal in edit.items():
+            name, place = self.subject.layout.names[component], self._place(component)
+            added[place] = added.get(place, 0) - removal.amount(rows) @ self.subject.bases[name]
+            if place != first:
+                feedback[name] = partial(self._restore, component, removal.directions, rows)
+        return added, feedback
+
+    def _restore(self, component: int, directions: Tensor | None, rows: Tensor, write: Tensor) -> Tensor:
+        change = (self._writes[rows, :, self.subject.layout.columns[component]] - write) * self._editable[rows]
+        return change if directions is None else change @ (torch.linalg.pinv(directions) @ directions)
+
+    def logits(
+        self, rows: Tensor, added: Mapping[Place, Tensor], feedback: Mapping[str, Callable[..., Tensor]] | None = None
+    ) -> Tensor:
+        ids, scored = self.examples.ids[rows], self.examples.metric.scored[rows]
+        return self.subject.logits(ids, scored, added, feedback, lambda layer: self._streams[layer][rows])
+
+
+@torch.no_grad()
+def example_losses(subject: Subject, examples: Examples) -> np.ndarray:
+    """With nothing ablated."""
+    ids, metric = examples.ids, examples.metric
+    batches = torch.arange(len(ids)).split(subject.batch_rows(ids))
+    return examples.by_example(torch.cat([metric(subject.logits(ids[r], metric.scored[r]), r) for r in batches]))

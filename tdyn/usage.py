@@ -1,0 +1,67 @@
+"""What the tables of effects say across checkpoints."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.stats import binomtest
+
+from crosscoders import InputError
+
+LEAST_COVERAGE = 0.25
+
+
+def audit_screen(effects: pd.DataFrame) -> pd.DataFrame:
+    """By task: of the audited edges that the screen called idle, how many had an exact effect beyond the floor."""
+    audited = effects[effects["audit"]]
+    wrong = (audited["effect"].abs() >= audited["floor"]).groupby(audited["task"])
+    table = wrong.agg(audited="size", wrong="sum").reset_index()
+    bounds = [binomtest(row.wrong, row.audited).proportion_ci().high for row in table.itertuples()]
+    return table.assign(rate=table["wrong"] / table["audited"], high=bounds)
+
+
+def feature_timeline(mask: xr.DataArray, effects: pd.DataFrame, feature_effects: pd.DataFrame) -> pd.DataFrame:
+    """By task and feature. Use began after `idle` and by `used`: only some edges are ablated at each step."""
+    held = mask.any("component").to_pandas()
+    present = held.idxmax().where(held.any()).rename("present").reset_index()
+    timeline = pd.DataFrame({"task": effects["task"].unique()}).merge(present, how="cross")
+    timeline = timeline.set_index(["task", "feature"])
+    columns = ["task", "feature", "step", "verdict"]
+    verdicts = pd.concat([effects[columns], feature_effects[columns]])
+    timeline["used"] = verdicts[verdicts["verdict"] == "used"].groupby(columns[:2])["step"].min()
+    all_idle = verdicts.assign(idle=verdicts["verdict"] == "idle").groupby(columns[:3])["idle"].all()
+    idle = all_idle[all_idle].reset_index("step")[["step"]].join(timeline["used"])
+    timeline["idle"] = idle[~(idle["step"] > idle["used"])].groupby(columns[:2])["step"].max()
+    return timeline[["present", "idle", "used"]].astype("Int64").reset_index()
+
+
+def component_onsets(coverage: pd.DataFrame) -> pd.DataFrame:
+    """Each component's last row of coverage, with its onset where one can be claimed."""
+    steps = np.sort(coverage["step"].unique())
+    onsets = {key: _onset(history, steps) for key, history in coverage.groupby(["task", "component"])}
+    final = coverage[coverage["step"] == coverage["step"].max()].drop(columns="step").reset_index(drop=True)
+    found = [onsets[key] for key in zip(final["task"], final["component"], strict=True)]
+    return final.assign(captured=final["coverage"] >= LEAST_COVERAGE, onset=pd.array(found, dtype="Int64"))
+
+
+def _onset(history: pd.DataFrame, steps: np.ndarray) -> int | None:
+    """The first checkpoint with half the final effect."""
+    final = history.iloc[-1]
+    if not final["coverage"] >= LEAST_COVERAGE:
+        return None
+    onset = history["step"][history["effect"] >= final["effect"] / 2].min()
+    before = history[history["step"] < onset]
+    # There is no onset to claim if, earlier, the component went unmeasured or mattered without being captured.
+    uncaptured = (before["whole"] >= final["effect"] / 2) & (before["effect"] < LEAST_COVERAGE * before["whole"])
+    return None if len(before) < (steps < onset).sum() or uncaptured.any() else int(onset)
+
+
+def relative_indirect_effect(effects: xr.DataArray, floor: float | None = None) -> xr.DataArray:
+    """Each checkpoint's share of Σ|effect| over `step` (Bayazit et al., arXiv 2509.05291).
+
+    It is NaN where no checkpoint's effect exceeds the floor, which by default is the task's.
+    """
+    if "step" not in effects.dims:
+        raise InputError(f"the effects need a `step` dimension, and have {', '.join(map(str, effects.dims))}")
+    size = abs(effects)
+    matters = size.max("step") > (effects.attrs.get("floor", 0) if floor is None else floor)
+    return (size / size.sum("step").where(matters)).rename("relative_indirect_effect")
