@@ -6,4 +6,15 @@ from crosscoders.lineage import Lineage, trace, trace_source
 from crosscoders.settings import Settings
 from crosscoders.workspace import Workspace
 
-__all__ = ["Fit", "InputError", "Layout", "Lineage", "Settings", "Workspace", "fit", "fit_source", "trace", "trace_source"]
+__all__ = [
+    "Fit",
+    "InputError",
+    "Layout",
+    "Lineage",
+    "Settings",
+    "Workspace",
+    "fit",
+    "fit_source",
+    "trace",
+    "trace_source",
+]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from crosscoders.workspace import Workspace, take_rows
 
 _CANDIDATES_PER_ACTIVE = 1.5
 _REFINEMENTS = 4
+_WITH_TIES = 0.999
+"""Where activations take few values, a threshold can fall on one that many tokens share."""
 BATCH, _CALIBRATION_BATCHES = 4096, 8
 
 
@@ -28,30 +31,34 @@ class Encoder:
     """What makes a feature a candidate."""
     least_value: float
     """What a candidate must reach once it is sized."""
+    shrinkage: float
     fast: torch.dtype
 
     @classmethod
-    def calibrated(cls, coder: Coder, samples: Iterable[Tensor], active: int, fast: torch.dtype) -> "Encoder":
+    def calibrated(
+        cls, coder: Coder, samples: Iterable[Tensor], active: int, shrinkage: float, fast: torch.dtype
+    ) -> "Encoder":
         """With the thresholds that leave `active` features on a token of the samples."""
         thresholds = []
         for sample in samples:
             inputs, wanted = sample / coder.scale, active * len(sample)
             candidates = round(_CANDIDATES_PER_ACTIVE * active)
             pattern, values, least_score = batch_top_k(coder.scores(inputs, fast), candidates, 0)
-            values = _refine(coder, inputs, pattern, values)
+            values = _refine(coder, shrinkage, inputs, pattern, values)
             least_value = float(values.topk(wanted + 1, sorted=False).values.min()) if len(values) > wanted else 0.0
             thresholds.append((least_score, least_value))
-        least_score, least_value = np.mean(thresholds, 0).tolist()
-        return cls(coder, least_score, least_value, fast)
+        least_score, least_value = (_WITH_TIES * np.mean(thresholds, 0)).tolist()
+        return cls(coder, least_score, least_value, shrinkage, fast)
 
     def __call__(self, inputs: Tensor) -> tuple[Pattern, Tensor]:
         inputs = inputs / self.coder.scale
         scores = self.coder.scores(inputs, self.fast)
         rows, columns = (scores > self.least_score).nonzero().T.contiguous()
-        values = _refine(self.coder, inputs, Pattern.of(rows, columns, len(inputs)), scores[rows, columns])
+        refine = partial(_refine, self.coder, self.shrinkage, inputs)
+        values = refine(Pattern.of(rows, columns, len(inputs)), scores[rows, columns])
         chosen = values > self.least_value
         pattern = Pattern.of(rows[chosen], columns[chosen], len(inputs))
-        return pattern, _refine(self.coder, inputs, pattern, values[chosen])
+        return pattern, refine(pattern, values[chosen])
 
 
 def encode(
@@ -61,7 +68,7 @@ def encode(
     training, device = is_training(folds).nonzero()[:, 0], workspace.device
     draws = training[torch.randint(len(training), (_CALIBRATION_BATCHES, BATCH), generator=generator)]
     samples = (take_rows(sketch, rows, device) for rows in draws)
-    encoder = Encoder.calibrated(coder, samples, active, workspace.fast_type)
+    encoder = Encoder.calibrated(coder, samples, active, SHRINKAGE, workspace.fast_type)
     blocks = []
     for span in workspace.progress(cut_spans(len(sketch), BATCH), "Encoding"):
         pattern, values = encoder(sketch[span].to(device))
@@ -73,13 +80,13 @@ def encode(
     return codes
 
 
-def _refine(coder: Coder, inputs: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
+def _refine(coder: Coder, shrinkage: float, inputs: Tensor, pattern: Pattern, values: Tensor) -> Tensor:
     """Projected steepest descent on each token's error, with an exact line search."""
     for _ in range(_REFINEMENTS):
         gradient = pattern.sample(coder.error(inputs, pattern, values), coder.decoder)
-        gradient.add_(values, alpha=SHRINKAGE)
+        gradient.add_(values, alpha=shrinkage)
         gradient *= (values > 0) | (gradient < 0)
         slope = pattern.sums(gradient.square())
-        curvature = pattern.times(gradient, coder.decoder).square_().sum(1) + SHRINKAGE * slope
+        curvature = pattern.times(gradient, coder.decoder).square_().sum(1) + shrinkage * slope
         values = (values - gradient * (slope / curvature.clamp_min(1e-20))[pattern.rows]).clamp_min_(0)
     return values

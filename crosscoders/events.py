@@ -43,7 +43,7 @@ class _Namer:
     def __init__(self, traces: Traces, threshold: float) -> None:
         self._traces, self._switches = traces, find_switches(traces, threshold)
         self._edges, self._readable = self._switches.held, traces.readable.numpy()
-        self._held = self._edges.any(1)
+        self._held = np.asarray(self._edges.any(1))
         self._given_by_held = cache(self._explain_by_held)
 
     def _event(self, step: int, feature: int, kind: str, evidence: str, related: tuple[int, ...] = ()) -> Event:
@@ -69,7 +69,8 @@ class _Namer:
         parts = []
         for verb, change in ("rises", after - before), ("falls", before - after):
             if change.max() > 0:
-                parts.append(f"strength {verb} from {max(before[change.argmax()], 0):.3f} to {max(after[change.argmax()], 0):.3f}")
+                was, now = (max(each[change.argmax()], 0) for each in (before, after))
+                parts.append(f"strength {verb} from {was:.3f} to {now:.3f}")
         return "; ".join(parts)
 
     def _from_or_to_nothing(self, event: Event, without: int, within: int) -> Event:
@@ -84,14 +85,22 @@ class _Namer:
         for parent, pair in parents.items():
             if nested.cosine[within, :, pair].mean() <= _CANCELLING:
                 return named("undecided", f"it cancels feature {parent} on some of its tokens", (parent,))
-        if parents:
-            parent = min(parents, key=lambda each: abs(np.log(_kept(nested, parents[each], without, within))))
-            ratio = _kept(nested, parents[parent], min(without, within), max(without, within))
-            reason = f"it fires within feature {parent}, and their summed write changes ×{ratio:.2f}"
-            return named(_if_conserved("split" if arriving else "merge", ratio), reason, (parent,))
-        for other, pair in self._partners(parallel, feature, sides=(0, 1), steps=[without, within]).items():
+        # A faint write that lay along a held feature's shows a parent too, where the code has blurred the nesting.
+        alike = self._partners(parallel, feature, sides=(0, 1), steps=[without, within])
+        for other, pair in alike.items():
             if parallel.cosine[within, :, pair].mean() >= ALIKE:
                 return named("undecided", f"it is written just as feature {other} is", (other,))
+        first, last = sorted((without, within))
+        ratios = {
+            o: _kept(parallel, p, first, last)
+            for o, p in alike.items()
+            if parallel.cosine[without, :, p].min() >= ALIKE
+        }
+        ratios |= {parent: _kept(nested, pair, first, last) for parent, pair in parents.items()}
+        if ratios:
+            parent = min(ratios, key=lambda each: abs(np.log(ratios[each])))
+            reason = f"it is a part of feature {parent}, and their summed write changes ×{ratios[parent]:.2f}"
+            return named(_if_conserved("split" if arriving else "merge", ratios[parent]), reason, (parent,))
         if (given := self._given_by_held(without)[feature]) >= _GIVEN_BY_OTHERS:
             return named("undecided", f"the other features held give {given:.0%} of it")
 
@@ -135,9 +144,10 @@ class _Namer:
 
     def of_parallel_pairs(self) -> Iterator[Event]:
         """A feature that parts from or joins several others at once has one event, which names them all."""
-        pairs, found = self._traces.parallel, {}
+        pairs = self._traces.parallel
+        found: dict[tuple[int, int], list[tuple]] = {}
         cosine, members = pairs.cosine.numpy(), pairs.members.numpy()
-        both_held = self._held[:, members].all(2)
+        both_held = np.asarray(self._held[:, members].all(2))
         states = (cosine >= ALIKE).all(1).astype(int) - (cosine <= APART).all(1)
         settled = np.full(len(members), -1)
         for step, state in enumerate(states):

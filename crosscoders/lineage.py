@@ -17,6 +17,7 @@ from crosscoders.survey import Survey, reciprocal, survey_source
 from crosscoders.traces import Traces, measure_traces
 from crosscoders.workspace import Workspace
 
+_FAINT = 1 / 8
 _TWIN_SPREAD = 1.5
 _STEPS_APART = 1
 
@@ -50,11 +51,11 @@ def trace_source(
     into, weights = _find_copies(folded, code)
     if (values := merge_copies(code.values, into, weights)) is not code.values:
         folded = fold(code := Code(values, code.folds))
-    traces = measure_traces(folded, code, surveys, tokens, threshold / 2, workspace)
+    traces = measure_traces(folded, code, surveys, tokens, _FAINT * threshold, workspace)
     twins, weights = _find_twins(traces, code, threshold)
     if (values := merge_copies(code.values, twins, weights)) is not code.values:
         code = Code(values, code.folds)
-        traces = measure_traces(fold(code), code, surveys, tokens, threshold / 2, workspace)
+        traces = measure_traces(fold(code), code, surveys, tokens, _FAINT * threshold, workspace)
     return Lineage(traces, code, twins[into], threshold)
 
 

@@ -3,6 +3,9 @@
 import numpy as np
 from scipy.sparse import csr_array
 
+SAME_FEATURE = 0.7
+"""The code correlation above which two dictionaries have the same feature."""
+
 
 def code_correlation(first: csr_array | np.ndarray, second: csr_array | np.ndarray) -> np.ndarray:
     """[feature of the first, feature of the second]. A feature that never varies correlates with nothing."""

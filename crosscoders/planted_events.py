@@ -72,7 +72,8 @@ def plant_events(
     """
     rng = np.random.default_rng(seed)
     names = [f"L{layer}.{part}" for layer in range(layers) for part in ("H0", "H1", "H2", "MLP")]
-    scripts, writes = [], []
+    scripts: list[Script] = []
+    writes: list[np.ndarray] = []
     for name in [*KINDS, *DECOYS] * each:
         step = int(rng.integers(1, steps))
         before, after = _write_script(name, len(names), width, rng)
@@ -81,7 +82,8 @@ def plant_events(
     codes = _fire(scripts, tokens, active, rng)
 
     directions = np.stack(writes, axis=2).astype(np.float32)
-    sparse, turns, checkpoints = csr_array(codes), np.tile(np.eye(width), (len(names), 1, 1)), []
+    sparse, turns = csr_array(codes), np.tile(np.eye(width), (len(names), 1, 1))
+    checkpoints: list[dict[str, Tensor]] = []
     scales = np.exp(0.3 * rng.standard_normal((steps, len(names))).cumsum(0))
     for step in range(steps):
         turns = np.linalg.qr(turns + 0.2 * rng.standard_normal(turns.shape) / width**0.5)[0]

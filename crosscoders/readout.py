@@ -5,7 +5,7 @@ features, and least squares on the checkpoint's own decoders sizes them: the reg
 feature towards its mean, so that an ablation would leave much of it in place.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from scipy.sparse import csr_array
@@ -18,6 +18,7 @@ from crosscoders.sparse import Pattern
 from crosscoders.survey import reciprocal
 
 _RIDGE_PER_DIMENSION = 0.1
+_SHRINKAGE = 0.01
 _RUNS = 24
 _FEATURES_AT_ONCE = 64
 _HINGES = (-2.0, 0.0, 0.2, 0.4, 0.6)
@@ -58,7 +59,9 @@ def fit_readout(activations: Tensor, codes: csr_array, decoders: Tensor, active:
     norms = decoders.norm(dim=1)
     gain, centre = reciprocal(norms), torch.from_numpy(codes.mean(axis=0)).to(decoders)
     coder = Coder((weights * slope * norms).T, -hinge * slope * norms, decoders * gain[:, None], -centre @ decoders, 1)
-    encoder = Encoder.calibrated(coder, [activations[:: -(-len(activations) // BATCH)]], active, torch.float32)
+    sample = activations[:: -(-len(activations) // BATCH)]
+    # Every candidate is kept: a feature that is weak at this checkpoint must still be removable.
+    encoder = replace(Encoder.calibrated(coder, [sample], active, _SHRINKAGE, torch.float32), least_value=0)
     sums = torch.zeros(3, len(gain), device=gain.device)
     for span in cut_spans(len(activations), BATCH):
         pattern, values = encoder(activations[span])

@@ -1,4 +1,8 @@
-"""The leading principal directions of the anchor checkpoints' stacked activations."""
+"""The leading principal directions of the anchor checkpoints' stacked activations.
+
+Plain variance would favour what every checkpoint writes, and miss a mechanism that one head has in a few. So such
+heads are given more weight, and so are the weaker directions, which tell nearly parallel features apart.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,14 +11,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from crosscoders.layout import Layout
 from crosscoders.source import Source
 from crosscoders.survey import Survey, reciprocal
-from crosscoders.workspace import Workspace
+from crosscoders.workspace import Workspace, take_rows
 
 _SAMPLE_PER_RANK = 32
 _POOL_PER_SAMPLE = 8
 _OVERSAMPLING = 1.25
 _POWER_ITERATIONS = 1
+_UNUSUAL_RESIDUAL, _LEAST_USUAL_RESIDUAL, _MOST_EMPHASIS = 1.35, 0.05, 2.0
+_WHITENING, _WHITENED_VARIANCES = 0.5, (0.1, 1.5)
 
 
 @dataclass(frozen=True)
@@ -50,18 +57,45 @@ def sketch(
 ) -> Sketch:
     """Project every token. One checkpoint is read at a time."""
     sample = _sample(source, anchors, training, _SAMPLE_PER_RANK * rank, generator, workspace)
+    emphasis = source.layout.spread(_choose_emphasis(sample, source.layout, rank, generator, workspace))
+    for block, factor in zip(sample, emphasis, strict=True):
+        block *= factor.to(block)
     bases = _principal_directions(sample, rank, generator, workspace)
     del sample
     projected = workspace.zeros(len(training), bases[0].shape[1])
     for index, checkpoint in enumerate(workspace.progress(list(anchors), "Sketching")):
-        basis = bases[index].to(workspace.device, workspace.fast_type)
+        basis = (bases[index].to(workspace.device) * emphasis[index, :, None]).to(workspace.fast_type)
         for span, chunk in _scaled(source, checkpoint, anchors[checkpoint], source.spans, workspace):
             projected[span] += (chunk @ basis).to(projected.device)
+    rows = training.nonzero()[:, 0]
+    variance = take_rows(projected, rows[spread_evenly(len(rows), _SAMPLE_PER_RANK * rank)], projected.device).var(0)
+    projected *= (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
     metrics = workspace.zeros(len(source.layout.columns), *[projected.shape[1]] * 2, dtype=workspace.fast_type)
     for index, columns in enumerate(source.layout.columns):
         part = bases[:, columns].flatten(0, 1).to(workspace.device, workspace.fast_type)
         metrics[index] = part.T @ part
     return Sketch(projected, metrics)
+
+
+def _choose_emphasis(
+    sample: Tensor, layout: Layout, rank: int, generator: torch.Generator, workspace: Workspace
+) -> Tensor:
+    """[anchor, component] factors, above 1 where a smaller sketch leaves an unusual residual.
+
+    The residual's energy is averaged over tokens by root mean square. That stresses what is left on a few tokens,
+    which sparse features can explain, above what is left on all.
+    """
+    device, fast = workspace.device, workspace.fast_type
+    bases = _principal_directions(sample, max(rank // 2, 1), generator, workspace)
+    scores, residuals = torch.zeros(sample.shape[1], bases.shape[2], device=device), []
+    for block, basis in zip(sample, bases, strict=True):
+        scores += block.to(device) @ basis.to(device, fast)
+    for block, basis in zip(sample, bases, strict=True):
+        left = (block.to(device) - scores.to(fast) @ basis.to(device, fast).T).float()
+        residuals.append((layout.total(left.square_()) / layout.widths.to(device)).square_().mean(0).sqrt())
+    residual = torch.stack(residuals)
+    usual = torch.maximum(residual.median(), residual.median(1, keepdim=True).values).clamp_min(_LEAST_USUAL_RESIDUAL)
+    return (residual / usual / _UNUSUAL_RESIDUAL).clamp(1, _MOST_EMPHASIS)
 
 
 def _scaled(

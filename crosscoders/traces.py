@@ -40,7 +40,9 @@ class Pairs:
 
     def summed_write(self, step: int, pair: int) -> float:
         first, second = self.lengths[step, pair]
-        return float((first**2 + second**2 + 2 * first * second * self.cosine[step, :, pair].mean()).clamp_min(0) ** 0.5)
+        return float(
+            (first**2 + second**2 + 2 * first * second * self.cosine[step, :, pair].mean()).clamp_min(0) ** 0.5
+        )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pandas as pd
 from crosscoders import InputError
 from crosscoders.fitting import measure_strengths
 from crosscoders.folds import EXCLUDED
-from crosscoders.matching import code_correlation
+from crosscoders.matching import SAME_FEATURE, code_correlation
 from crosscoders.sketch import spread_evenly
 from tdyn.config import Config
 from tdyn.cutoff import look_back
@@ -21,7 +21,6 @@ from tdyn.sources import Activations
 from tdyn.store import Store
 
 LEAST_CHECKPOINTS = 3
-_MATCH = 0.7
 
 
 def backtest_series(source: Activations, config: Config, exposure: Exposure, store: Store, few: int | None) -> None:
@@ -51,7 +50,7 @@ def _predict_and_observe(
     code = replace(cutoff.code, folds=cutoff.code.folds.masked_fill(survey.sinks, EXCLUDED))
     later = measure_strengths(source, {index + 1: survey}, code, source.workspace).value[0].numpy()
     correlation = code_correlation(code.values, Run(store.folder).code.values)
-    match = pd.Series(correlation.argmax(1), dtype="Int64").where(correlation.max(1) > _MATCH)
+    match = pd.Series(correlation.argmax(1), dtype="Int64").where(correlation.max(1) > SAME_FEATURE)
 
     component, feature = np.nonzero(np.broadcast_to(history.scored, later.shape))
     by_edge = {

@@ -41,7 +41,9 @@ def measure_task(
     return {
         "effects": _measure_edges(edges, test, task.floor, config, generator),
         "feature_effects": ablate_features(list(features[:, None])).assign(feature=features),
-        "domain_effects": ablate_features([own] if len(own) else []).assign(domain=task.config.domain, features=len(own)),
+        "domain_effects": ablate_features([own] if len(own) else []).assign(
+            domain=task.config.domain, features=len(own)
+        ),
         "coverage": _measure_coverage(screened.wholes, test, task.floor, config.components),
         "losses": _measure_losses(test, task),
     }

@@ -25,6 +25,7 @@ _STAGES = {
     "run": "Every stage, with a backtest of a few cutoffs.",
     "extract": "Run each checkpoint on the probe.",
     "fit": "Fit the masked dictionary.",
+    "lineage": "Name each feature's births, splits and other events.",
     "intervene": "Screen and ablate edges.",
     "forecast": "Forecast the mask of a checkpoint to come.",
     "backtest": "Score forecasts at every cutoff.",

@@ -15,7 +15,7 @@ from tdyn.digest import digest
 from tdyn.domains import domain_shares
 from tdyn.exposure import Exposure
 from tdyn.extract import extract
-from tdyn.fit import choose_settings, code_inputs, fit_inputs, save_code
+from tdyn.fit import choose_settings, code_inputs, fit_inputs, load_code, save_code
 from tdyn.forecast import MEMORY, TRANSITIONS, History, Plan, can_learn, default
 from tdyn.results import Run
 from tdyn.sources import Activations
@@ -45,7 +45,7 @@ def look_back(
     window = range(count)[-(TRANSITIONS + MEMORY + horizon) :]
     if _fit_serves(source, config, exposure, store, count):
         run = Run(store.folder)
-        code = Code(run.code.values, torch.tensor(run.code.table["fold"].to_numpy()))
+        code = load_code(run)
         strength, error = run.strength.values[window], run.strength_error.values[window]
     else:
         surveys = extract(source, store, count)

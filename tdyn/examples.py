@@ -74,7 +74,9 @@ class Function:
         try:
             losses = self.function(logits.view(*ids.shape, -1), ids)
         except (IndexError, RuntimeError, TypeError) as error:
-            raise InputError(f"the metric of {self.name} failed on (logits, ids), whose padding is -1: {error}") from error
+            raise InputError(
+                f"the metric of {self.name} failed on (logits, ids), whose padding is -1: {error}"
+            ) from error
         if not isinstance(losses, Tensor) or losses.shape != (len(ids),):
             got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
             raise InputError(f"the metric of {self.name} must give a tensor with a loss for each sequence, not {got}")
@@ -83,6 +85,13 @@ class Function:
         if logits.requires_grad and not losses.requires_grad:
             raise InputError(f"the metric of {self.name} must be differentiable in the logits")
         return losses.double()
+
+    def fingerprint(self, vocabulary: int, count: int) -> list[str]:
+        """What it makes of fixed logits on the first rows. Its source would not show every change."""
+        fixed = 3 * torch.randn(self.ids.shape[1], vocabulary, generator=torch.Generator().manual_seed(0))
+        with torch.enable_grad():
+            losses = (self(fixed.requires_grad_().repeat(len(r), 1), r) for r in torch.arange(count).split(2))
+            return [f"{loss:.4g}" for each in losses for loss in each.tolist()]
 
 
 @dataclass(frozen=True)

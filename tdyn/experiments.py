@@ -1,7 +1,7 @@
 """Interventions of the user's own choosing, at one checkpoint."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from tdyn.trial import Edge, Trial
 from tdyn.verdicts import Estimate
 
 Method = Literal["gradient", "integrated"]
-NamedEdges = Iterable[tuple[str, int]] | pd.DataFrame
+NamedEdges: TypeAlias = Iterable[tuple[str, int]] | pd.DataFrame
 
 
 class Experiment:

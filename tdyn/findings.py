@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from tdyn.causal_findings import describe_interventions
 from tdyn.domains import domain_features
 from tdyn.results import Run
 
-_LEAST_COVERAGE = 0.25
+_BIRTH_WAVES = 3
 _LEAST_FEATURES = 5
 _LEAST_SWITCHES = 50
 _TOO_FEW = "from last strength alone: the history has too few switches to learn more"
@@ -17,12 +18,20 @@ def edges_by_domain(run: Run) -> pd.DataFrame:
     return run.mask.sum("component").to_pandas() @ domain_features(run.domain_shares).astype(int)
 
 
+def events_by_step(run: Run) -> pd.DataFrame:
+    """[step, kind]: the count of events after the first checkpoint."""
+    events = run.events[run.events["kind"] != "innate"]
+    return events.groupby(["step", "kind"]).size().unstack(fill_value=0).reindex(run.about["steps"], fill_value=0)
+
+
 def findings(run: Run) -> list[str]:
     sentences = []
     if run.has("fit"):
         sentences += [_describe_fit(run), *_describe_turnover(run), *_describe_domains(run)]
+    if run.has("lineage"):
+        sentences += _describe_lineage(run)
     if run.has("intervene"):
-        sentences += [_describe_task(run, task) for task in run.losses["task"].unique()]
+        sentences += describe_interventions(run)
     if run.has("forecast"):
         sentences.append(_describe_forecast(run))
     if run.has("backtest"):
@@ -70,42 +79,30 @@ def _describe_domains(run: Run) -> list[str]:
     return sentences
 
 
-def _describe_task(run: Run, task: str) -> str:
-    loss = run.losses.query("task == @task").set_index("step")["loss"]
-    first, last = loss.index[0], loss.index[-1]
-    sentence = f"{task} is {loss[last]:.2f} at step {last}"
-    if len(loss) > 1:
-        sentence += f", from {loss[first]:.2f} at step {first}"
-    if len(loss) > 2 and loss[last] < 0.9 * loss[first]:
-        far = loss.index[loss > loss[last] + 0.1 * (loss[first] - loss[last])][-1]
-        sentence += f", with nine tenths of that fall made by step {loss.index[loss.index > far][0]}"
-    exact = run.effects.query("task == @task and step == @last and method == 'exact'")
-    if len(exact):
-        verdicts = ", ".join(f"{count} {verdict}" for verdict, count in exact["verdict"].value_counts().items())
-        sentence += f". At the end, its {len(exact)} most promising edges are: {verdicts}"
-    return sentence + describe_leading_head(run.coverage.query("task == @task")) + "."
-
-
-def describe_leading_head(coverage: pd.DataFrame) -> str:
-    """From one task's coverage."""
-    heads = coverage[coverage["component"].str.contains(".H", regex=False)]
-    heads = heads[heads["step"] == coverage["step"].max()].dropna()
-    if heads.empty:
-        return ""
-    head = heads.loc[heads["whole"].idxmax()]
-    sentence = f". Of the heads ablated, {head['component']} matters most (mean ablation costs {head['whole']:.2f})"
-    if head["coverage"] < _LEAST_COVERAGE:
-        return sentence + ", and the dictionary does not capture it"
-    sentence += f"; its present edges carry {head['coverage']:.0%} of that"
-    history = coverage[coverage["component"] == head["component"]]
-    onset = history["step"][history["effect"] >= head["effect"] / 2].min()
-    before = history[history["step"] < onset]
-    if onset == coverage["step"].min():
-        return sentence + (", and have half their effect from the first checkpoint" if len(history) > 1 else "")
-    # There is no onset to claim if, earlier, the head went unmeasured or mattered without being captured.
-    unmeasured = len(before) < coverage["step"][coverage["step"] < onset].nunique()
-    uncaptured = (before["whole"] >= head["effect"] / 2) & (before["effect"] < _LEAST_COVERAGE * before["whole"])
-    return sentence if unmeasured or uncaptured.any() else sentence + f", and reach half their effect at step {onset}"
+def _describe_lineage(run: Run) -> list[str]:
+    events, held = run.events[run.events["kind"] != "innate"], run.features[run.features["held"]]
+    innate = f"{len(run.events) - len(events):,} features are held from the first checkpoint"
+    if events.empty:
+        return [innate + (", and none has an event after it." if len(run.about["steps"]) > 1 else ".")]
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in events["kind"].value_counts().items())
+    sentences = [f"{innate}. The events after it are: {counts}."]
+    births = events[events["kind"] == "birth"]
+    for step, born in births.groupby("step"):
+        if step in births["step"].value_counts().index[:_BIRTH_WAVES]:
+            homes = born["components"].explode().value_counts()
+            sentences.append(
+                f"{len(born):,} feature(s) are born at step {step}; {homes.index[0]} takes {homes.iloc[0]:,}."
+            )
+    sentence = (
+        f"{events['recurs_half'].mean():.0%} of these events recur at half the threshold, and "
+        f"{events['recurs_double'].mean():.0%} at double"
+    )
+    if events["recurs_seed"].notna().all():
+        sentence += (
+            f". Under a second seed, {held['recurs_seed'].mean():.0%} of the features recur, and "
+            f"{events['recurs_seed'].mean():.0%} of the events"
+        )
+    return [*sentences, sentence + "."]
 
 
 def _describe_forecast(run: Run) -> str:

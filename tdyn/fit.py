@@ -15,6 +15,7 @@ from tdyn.config import Config
 from tdyn.digest import digest
 from tdyn.exposure import Exposure
 from tdyn.extract import extract, load_bases
+from tdyn.results import Run
 from tdyn.sources import Activations
 from tdyn.store import Store, write_json
 
@@ -82,6 +83,10 @@ def fit_series(source: Activations, config: Config, exposure: Exposure, store: S
 def save_code(folder: Path, source: Activations, code: Code) -> None:
     source.table.assign(fold=code.folds.numpy()).to_parquet(folder / "tokens.parquet")
     save_npz(folder / "codes.npz", code.values, compressed=False)
+
+
+def load_code(run: Run) -> Code:
+    return Code(run.code.values, torch.tensor(run.code.table["fold"].to_numpy()))
 
 
 def _save_fit(folder: Path, source: Activations, fit: Fit, store: Store) -> None:

@@ -73,11 +73,11 @@ def pair_examples(pairs: list[Pair], tokenizer: Any) -> Examples:
         texts = pair.good, pair.bad
         differing = (index for index, (a, b) in enumerate(zip(*texts, strict=False)) if a != b)
         first = next(differing, min(map(len, texts)))
-        for side, ids in enumerate(texts):
+        for side, text in enumerate(texts):
             # Texts that differ only in their last token need one row between them.
             if side == 0 or pair.good[:-1] != pair.bad[:-1]:
                 rows.append((owner, side))
-            terms += [(len(rows) - 1, index - 1, side, ids[index]) for index in range(first, len(ids))]
+            terms += [(len(rows) - 1, index - 1, side, text[index]) for index in range(first, len(text))]
 
     def table(texts: list[list[int]]) -> torch.Tensor:
         length = max(map(len, texts))

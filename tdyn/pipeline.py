@@ -21,6 +21,7 @@ from tdyn.exposure import Exposure, read_exposure
 from tdyn.extract import extract
 from tdyn.fit import choose_settings, fit_inputs, fit_series
 from tdyn.intervene import intervene_series
+from tdyn.lineage import trace_series
 from tdyn.progress import ConsoleProgress, console
 from tdyn.report import write_report
 from tdyn.results import Run
@@ -101,6 +102,12 @@ class Pipeline:
             self._fit()
         return self._open()
 
+    def lineage(self) -> Run:
+        with self._stage():
+            self._fit()
+            trace_series(self.source, self.config, self.exposure, self._store)
+        return self._open()
+
     def intervene(self) -> Run:
         with self._stage():
             self._intervene()
@@ -135,6 +142,7 @@ class Pipeline:
                 self._intervene()
             else:
                 self._fit()
+            trace_series(self.source, config, self.exposure, self._store)
             if forecasts:
                 forecast_series(self.source, config, self.exposure, self._store)
             if len(steps) >= LEAST_CHECKPOINTS and config.forecast.cutoffs:

@@ -6,7 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 import xarray as xr
 
-from tdyn.findings import edges_by_domain
+from tdyn.findings import edges_by_domain, events_by_step
 from tdyn.results import Run
 
 _CALIBRATION_BINS = 10
@@ -37,6 +37,19 @@ def domain_edges(run: Run) -> go.Figure:
     return _lines(edges_by_domain(run), "Edges of each domain's features", "edges")
 
 
+def event_counts(run: Run) -> go.Figure:
+    counts = events_by_step(run)
+    bars = [go.Bar(x=counts.index.astype(str), y=counts[kind], name=kind) for kind in counts]
+    return _figure(bars, "Events", "step", "features").update_layout(barmode="stack", xaxis_type="category")
+
+
+def births_by_component(run: Run) -> go.Figure:
+    births = run.events[run.events["kind"] == "birth"].explode("components")
+    counts = births.groupby(["step", "components"]).size().unstack(fill_value=0)
+    counts = counts.reindex(index=run.about["steps"], columns=run.layout.names, fill_value=0)
+    return _by_component(xr.DataArray(counts.rename_axis(columns="component")), "Births in each component")
+
+
 def fvu_by_step(run: Run) -> go.Figure:
     return _lines(run.fvu_by_step, "Held-out FVU", "FVU").update_yaxes(rangemode="tozero")
 
@@ -47,7 +60,12 @@ def fvu_by_component(run: Run) -> go.Figure:
 
 
 def task_losses(run: Run) -> go.Figure:
-    return _lines(run.losses.pivot(index="step", columns="task", values="loss"), "Loss on each task", "nats per token")
+    return _lines(run.losses.pivot(index="step", columns="task", values="loss"), "Loss on each task", "loss")
+
+
+def loss_recovered(run: Run) -> go.Figure:
+    recovered = run.losses.pivot(index="step", columns="task", values="recovered")
+    return _lines(recovered, "Loss recovered by the masked reconstruction", "share")
 
 
 def component_effects(run: Run, task: str, count: int = 6) -> go.Figure:

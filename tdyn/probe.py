@@ -89,7 +89,8 @@ def tokenize_probe(
     """A random sample of the documents' windows, in order of fold so that sums by fold are local."""
     rng = np.random.default_rng(seed)
     wanted = -(-(tokens or _USUAL_TOKENS) // context)
-    adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    sample = min((document.text for document in documents), key=len, default="")
+    adds_bos = tokenizer(sample, verbose=False)["input_ids"][:1] == [tokenizer.bos_token_id]
     prefix = [tokenizer.bos_token_id] if adds_bos else []
     windows = _windows(documents, tokenizer, context - len(prefix), _POOL * wanted, rng)
     if tokens is not None and len(windows) < wanted:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from tdyn.results import Run
 from tdyn.store import write_text
 
-_FEATURES_SHOWN, _CONTEXTS_SHOWN, _EDGES_SHOWN = 12, 4, 5
+_FEATURES_SHOWN, _CONTEXTS_SHOWN, _EDGES_SHOWN, _EVENTS_SHOWN = 12, 4, 5, 6
 
 
 def write_report(run: Run, summary: dict[str, Any]) -> None:
@@ -18,6 +18,7 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
 
     figures = {
         "presence": [plots.features_held(run)],
+        "lineage": [plots.event_counts(run), plots.births_by_component(run)] if run.has("lineage") else [],
         "effects": [],
         "forecast": [plots.calibration(run)] if run.has("backtest") else [],
         "quality": [plots.fvu_by_step(run), plots.fvu_by_component(run)],
@@ -28,6 +29,7 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
     if run.has("intervene"):
         tasks = run.coverage["task"].unique()
         figures["effects"] = [plots.task_losses(run), *(plots.component_effects(run, task) for task in tasks)]
+        figures["quality"].append(plots.loss_recovered(run))
         exact = run.effects[(run.effects["method"] == "exact") & (run.effects["step"] == run.about["steps"][-1])]
         ranked = exact.sort_values(["task", "effect"], ascending=[True, False])
         edges = ranked.groupby("task").head(_EDGES_SHOWN).to_dict("records")
@@ -41,6 +43,7 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
             for section, each in figures.items()
         },
         edges=[edge | {"contexts": _contexts(run, edge["feature"], 1)} for edge in edges],
+        events=_latest_events(run) if run.has("lineage") else [],
         features=_most_changed(run),
     )
     write_text(run.folder / "report.html", page)
@@ -48,6 +51,14 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
 
 def _contexts(run: Run, feature: int, count: int) -> list[dict[str, Any]]:
     return run.contexts(feature, count, window=8).to_dict("records") if "token" in run.tokens else []
+
+
+def _latest_events(run: Run) -> list[dict[str, Any]]:
+    """Of each kind that concerns a whole feature. Those that recur under the second seed come first."""
+    events = run.events[run.events["kind"].isin(["birth", "split", "merge", "death"])]
+    latest = events.sort_values(["recurs_seed", "step"], ascending=False).groupby("kind").head(_EVENTS_SHOWN)
+    rows = latest.sort_values(["kind", "step"]).astype({"recurs_seed": object}).fillna({"recurs_seed": False})
+    return [row | {"contexts": _contexts(run, row["feature"], 2)} for row in rows.to_dict("records")]
 
 
 def _most_changed(run: Run) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Reading a run folder. Nothing here needs the checkpoints or the probe."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ from scipy.sparse import csr_array, load_npz
 from crosscoders import InputError, Layout
 from crosscoders.folds import EXCLUDED, HELD_OUT
 from tdyn.domains import domain_shares
+from tdyn.migration import read_interventions
 from tdyn.probe import context_length
+from tdyn.refinement import refine_events
 from tdyn.scoring import score_predictions
 from tdyn.store import Store, read_json
-from tdyn.usage import audit_screen, component_onsets, feature_timeline
+from tdyn.usage import audit_screen, component_onsets, feature_timeline, relative_indirect_effect
 from tdyn.verdicts import add_verdicts
 
-STAGES = ("extract", "fit", "intervene", "forecast", "backtest")
+STAGES = ("extract", "fit", "lineage", "intervene", "forecast", "backtest")
 _EDGE = ("step", "component", "feature")
 
 
@@ -182,9 +185,8 @@ class Run:
 
         It is in the residual stream's coordinates where there is a model, unless `residual` is off.
         """
-        for name, given, known in (("step", step, self.about["steps"]), ("component", component, self.layout.names)):
-            if given not in known:
-                raise InputError(f"there is no {name} {given!r}: the fit has {', '.join(map(str, known))}")
+        _check_known("step", [step], self.about["steps"])
+        _check_known("component", [component], self.layout.names)
         with safe_open(self._fit_folder / f"step-{int(step)}.safetensors", "np") as file:
             decoders = file.get_tensor(f"{component}/{'masked' if masked else 'unmasked'}")
             if residual and f"{component}/basis" in set(file.keys()):
@@ -197,20 +199,35 @@ class Run:
         return self._arrays["mean"][index], self._arrays["scale"][index]
 
     def _table(self, stage: str, name: str, order: list[str]) -> pd.DataFrame:
-        paths = [piece / f"{name}.parquet" for piece in self._pieces(stage)]
-        if not paths[0].is_file():
-            raise MissingResult(f"{self.folder} was made by a tdyn that had no {name}: run `tdyn {stage}`")
-        return pd.concat(map(pd.read_parquet, paths)).sort_values(order, kind="stable", ignore_index=True)
+        read = read_interventions if stage == "intervene" else lambda at, _: pd.read_parquet(at / f"{name}.parquet")
+        pieces = [read(piece, name) for piece in self._pieces(stage)]
+        return pd.concat(pieces).sort_values(order, kind="stable", ignore_index=True)
+
+    @cached_property
+    def events(self) -> pd.DataFrame:
+        """What happened to each feature, refined by the effects where there are any."""
+        events = self._table("lineage", "events", ["step", "feature"])
+        for column in "components", "gained", "lost", "related":
+            events[column] = events[column].map(lambda array: tuple(array.tolist()))
+        return refine_events(events, self.effects, self.timeline, self.mask) if self.has("intervene") else events
+
+    @cached_property
+    def features(self) -> pd.DataFrame:
+        """Which are duplicates, and which recur under another seed or threshold."""
+        return self._table("lineage", "features", ["feature"])
+
+    @cached_property
+    def readable(self) -> xr.DataArray:
+        """(step, feature): the share of its code that the checkpoint gives, beyond what token identity does."""
+        values = load_file(self._folder("lineage") / "arrays.safetensors")["readable"]
+        return xr.DataArray(values, coords=[self.mask["step"], self.mask["feature"]], name="readable")
 
     def _by_task(self, name: str) -> pd.DataFrame:
         return self._table("intervene", name, ["task", "step"])
 
     @cached_property
     def effects(self) -> pd.DataFrame:
-        effects = self._by_task("effects")
-        if "floor" not in effects:  # tdyn 0.1 had one floor for all tasks, and no audit
-            effects = effects.assign(**read_json(self._folder("intervene") / "intervene.json"), audit=False, steady=False)
-        return add_verdicts(effects)
+        return add_verdicts(self._by_task("effects"))
 
     @cached_property
     def feature_effects(self) -> pd.DataFrame:
@@ -245,6 +262,14 @@ class Run:
     def onsets(self) -> pd.DataFrame:
         return component_onsets(self.coverage)
 
+    def relative_effects(self, task: str, steps: Sequence[int] | None = None) -> xr.DataArray:
+        """(step, component, feature): each step's share of an edge's |effect|, and NaN where it has none."""
+        rows = self.effects[self.effects["task"] == task]
+        _check_known("task", [task], self.losses["task"].unique().tolist())
+        _check_known("step", steps or [], self.about["steps"])
+        effects = rows.set_index(list(_EDGE))["effect"].to_xarray().reindex_like(self.mask).fillna(0)
+        return relative_indirect_effect(effects.sel(step=list(steps or self.about["steps"])), rows["floor"].max())
+
     @cached_property
     def forecast(self) -> xr.DataArray:
         """Its features are those of `forecast_code`, which are the fit's only if attrs["shares_fit"]."""
@@ -270,6 +295,12 @@ class Run:
     @cached_property
     def scores(self) -> pd.DataFrame:
         return score_predictions(self.predictions)
+
+
+def _check_known(what: str, given: Sequence[Any], known: list[Any]) -> None:
+    for each in given:
+        if each not in known:
+            raise InputError(f"there is no {what} {each!r}: the run has {', '.join(map(str, known))}")
 
 
 def _label(values: np.ndarray, name: str, steps: list[int], components: list[str]) -> xr.DataArray:

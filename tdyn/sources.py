@@ -25,6 +25,7 @@ from tdyn.subject import Subject, reading, studying
 
 _SPAN_TOKENS = {"cpu": 4096, "cuda": 32768}
 _USUAL_CONTEXT = 128
+_BESIDE_COMPONENTS = frozenset({"mask", "tokens"})
 
 
 class Activations(ABC):
@@ -45,6 +46,10 @@ class Activations(ABC):
     @cached_property
     def folds(self) -> Tensor:
         return torch.tensor(self.table["fold"].to_numpy())
+
+    @property
+    def token_ids(self) -> Tensor | None:
+        return torch.tensor(self.table["token_id"].to_numpy()) if "token_id" in self.table else None
 
     @cached_property
     def context(self) -> int:
@@ -157,32 +162,35 @@ def _load_tokenizer(first: Checkpoint, named: str | None) -> Any:
 class FileActivations(Activations):
     """`step-N.safetensors` files of [sequence, position, width] tensors. Each sequence is a document.
 
-    An optional [sequence, position] `mask` in the first file is false on padding.
+    The first file may also hold two of [sequence, position]: `mask`, false on padding, and `tokens`, their ids.
     """
 
     def __init__(self, folder: Path, seed: int, workspace: Workspace) -> None:
         self.checkpoints, self.workspace = find_activation_files(folder), workspace
         with self._open(0) as (file, self._shapes):
-            mask = file.get_tensor("mask").bool().numpy() if "mask" in file.keys() else None  # noqa: SIM118
-        grids = {tuple(shape[:-1]) for shape in self._shapes.values()} | (set() if mask is None else {mask.shape})
+            extras = {name: file.get_tensor(name) for name in _BESIDE_COMPONENTS.intersection(file.keys())}
+        grids = {tuple(shape[:-1]) for shape in self._shapes.values()} | {tuple(e.shape) for e in extras.values()}
         if not self._shapes or len(grids) != 1 or len(grid := grids.pop()) != 2 or 0 in grid:
             raise InputError(
                 f"{self.checkpoints[0]} must hold a [sequence, position, width] tensor for each component, "
-                f"all (and any mask) over the same tokens; it holds {self._shapes}"
+                f"all (and any mask or tokens) over the same tokens; it holds {self._shapes}"
             )
         self.layout = Layout.of({name: shape[-1] for name, shape in self._shapes.items()})
-        usable = np.ones(grid, dtype=bool) if mask is None else mask.copy()
+        usable = extras.get("mask", torch.ones(grid)).bool().numpy().copy()
         if grid[1] > 1:
             usable[np.arange(grid[0]), usable.argmax(1)] = False
         documents = np.arange(grid[0])
         self.table = token_table(documents, assign_folds(torch.from_numpy(documents), seed).numpy(), usable)
+        if "tokens" in extras:
+            self.table["token_id"] = extras["tokens"].flatten().long().numpy()
         self.recipe = {"probe": digest_table(self.table), "components": digest(self.layout.names)}
 
     @contextmanager
     def _open(self, checkpoint: int) -> Iterator[tuple[Any, dict[str, list[int]]]]:
         try:
             with safe_open(self.checkpoints[checkpoint].location, "pt") as file:
-                yield (file, {name: file.get_slice(name).get_shape() for name in sorted(set(file.keys()) - {"mask"})})
+                names = sorted(set(file.keys()) - _BESIDE_COMPONENTS)
+                yield file, {name: file.get_slice(name).get_shape() for name in names}
         except (OSError, SafetensorError) as error:
             raise InputError(f"cannot read {self.checkpoints[checkpoint]}: {error}") from error
 

@@ -21,7 +21,7 @@ from crosscoders import InputError
 
 FORMAT = 1
 _OWN_NAMES = (
-    *("extract", "fit", "intervene", "forecast", "backtest", "cache", "partial", "wandb"),
+    *("extract", "fit", "lineage", "intervene", "forecast", "backtest", "cache", "partial", "wandb"),
     *("summary.json", "report.html"),
 )
 

@@ -184,7 +184,8 @@ class Subject:
         `feedback` turns a component's [sequence, position, coordinate] write in this pass into a further change to it.
         Given `stream_after`, which looks up the unedited stream, the pass starts at the first edit.
         """
-        added, feedback, seen = dict(added or {}), feedback or {}, {}
+        added, feedback = dict(added or {}), feedback or {}
+        seen: dict[str, Tensor] = {}
         reactive = {self.places[name] for name in feedback}
         taps = [tap for tap in self._taps if not feedback.keys().isdisjoint(tap.names)]
 

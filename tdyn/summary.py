@@ -20,9 +20,14 @@ def summarise(run: Run) -> dict[str, Any]:
             "tokens": tokens,
             **run.about,
         }
+    if run.has("lineage"):
+        summary["events"] = run.events["kind"].value_counts().to_dict()
     if run.has("intervene"):
         exact = run.effects[run.effects["method"] == "exact"]
         summary["verdicts"] = exact["verdict"].value_counts().to_dict()
+        summary["audit"] = run.audit.to_dict("records")
+        final = run.losses.drop_duplicates("task", keep="last").dropna(subset="recovered")
+        summary["loss_recovered"] = final.set_index("task")["recovered"].to_dict()
     if run.has("backtest"):
         summary["scores"] = run.scores.to_dict("records")
     return summary | {"findings": findings(run), "seconds": run.seconds}

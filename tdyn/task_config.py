@@ -5,7 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeFloat, ValidationError, ValidationInfo, field_serializer, field_validator, model_validator
+from pydantic import (
+    NonNegativeFloat,
+    ValidationError,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from crosscoders import InputError
 from tdyn.config_file import ConfigPath, Section, beside_config, describe_errors
@@ -66,7 +73,7 @@ class TaskConfig(Section):
     @property
     def label(self) -> str:
         metric = None if self.metric == "margin" else self._metric_name(self.metric).rpartition(":")[2]
-        return self.name or ":".join(filter(None, [metric, self.path and self.path.stem, self.domain]))
+        return self.name or ":".join(filter(None, [metric, self.path.stem if self.path else None, self.domain]))
 
 
 def parse_task(given: Any, to: Baseline | None) -> TaskConfig:

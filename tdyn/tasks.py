@@ -42,15 +42,13 @@ class Task:
         return self.config.label
 
     def identity(self, vocabulary: int) -> str:
-        """A function is known by what it makes of fixed logits, because its source may not show a change."""
         parts: list[Any] = [self.name, self.config.domain, self.config.to, self.floor]
         for examples in filter(None, (self.screen, self.test, self.all_pairs)):
             parts += [each.tolist() for each in (examples.ids, examples.counterfactual) if each is not None]
             if isinstance(metric := examples.metric, LogProbabilities):
                 parts += [metric.targets.tolist(), metric.weights.tolist()]
-                continue
-            logits = 3 * torch.randn(examples.ids.shape[1], vocabulary, generator=torch.Generator().manual_seed(0))
-            parts += [f"{metric(logits, row).item():.4g}" for row in torch.arange(len(examples.ids))[:, None]]
+            else:
+                parts += metric.fingerprint(vocabulary, len(examples.ids))
         return digest(parts)
 
 
@@ -87,7 +85,9 @@ def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Tas
         rows = torch.tensor(chosen["sequence"].to_numpy())
         text = ids[rows], editable[rows], torch.arange(len(rows))
         if function:
-            return Examples(*text, np.ones(len(rows)), Function(function, ids[rows], task.label))
+            own = Function(function, ids[rows], task.label)
+            own.fingerprint(source.vocabulary, 2)  # a faulty function should fail before the fit
+            return Examples(*text, np.ones(len(rows)), own)
         metric = next_token_loss(ids[rows])
         if task.metric == "logit":
             metric = against_random_tokens(metric, source.vocabulary, seed)

@@ -5,7 +5,7 @@ import shutil
 from typing import Any
 
 from tdyn.config import Config
-from tdyn.findings import edges_by_domain
+from tdyn.findings import edges_by_domain, events_by_step
 from tdyn.progress import console
 from tdyn.results import Run
 
@@ -45,6 +45,8 @@ def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
         tracked.define_metric("checkpoint/*", step_metric="checkpoint/step")
         curves = run.fvu_by_step.assign(density=run.mask.mean(("component", "feature")).values)
         curves = curves.join(edges_by_domain(run).add_prefix("edges:"))
+        if run.has("lineage"):
+            curves = curves.join(events_by_step(run).add_prefix("events:"))
         if run.has("intervene"):
             curves = curves.join(run.losses.pivot(index="step", columns="task", values="loss"))
         for row in curves.reset_index().add_prefix("checkpoint/").to_dict("records"):

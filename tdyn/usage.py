@@ -21,7 +21,7 @@ def audit_screen(effects: pd.DataFrame) -> pd.DataFrame:
 
 def feature_timeline(mask: xr.DataArray, effects: pd.DataFrame, feature_effects: pd.DataFrame) -> pd.DataFrame:
     """By task and feature. Use began after `idle` and by `used`: only some edges are ablated at each step."""
-    held = mask.any("component").to_pandas()
+    held = pd.DataFrame(mask.any("component").to_pandas())
     present = held.idxmax().where(held.any()).rename("present").reset_index()
     timeline = pd.DataFrame({"task": effects["task"].unique()}).merge(present, how="cross")
     timeline = timeline.set_index(["task", "feature"])

@@ -49,7 +49,7 @@ def estimate(changes: np.ndarray, sizes: np.ndarray) -> Estimate:
 
 
 def is_removable(effects: pd.DataFrame) -> pd.Series:
-    """A feature that cannot be read, or that hardly leaves its mean, is barely removed: a small effect proves nothing."""
+    """An unreadable or steady feature is barely removed, so its small effect proves nothing."""
     return (effects["readable"] >= _LEAST_READABLE) & ~effects["steady"]
 
 

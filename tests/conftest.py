@@ -11,7 +11,7 @@ from tdyn.toy.training import train_toy
 CPU = Workspace(torch.device("cpu"))
 SMALL = [
     "dictionary={features: 64, active: 6, steps: 200, rank: 64}",
-    "intervene={tokens: 256, edges: 2, components: 2}",
+    "intervene={tokens: 256, edges: 2, features: 1, audit: 2, components: 2}",
     "forecast.cutoffs=1",
     "wandb.mode=disabled",
     "device=cpu",

@@ -1,5 +1,8 @@
 """CUDA and the CPU agree. The code's training is chaotic, so it is compared by quality, and the rest by value."""
 
+import shutil
+
+import numpy as np
 import pytest
 import torch
 
@@ -10,20 +13,22 @@ from crosscoders.planted import plant, score_recovery
 from crosscoders.presence import infer_presence
 from crosscoders.source import TensorSource
 from crosscoders.survey import survey_source
-from tdyn.config import ComponentsConfig
-from tdyn.series import Checkpoint
-from tdyn.subject import Subject
 from tests.conftest import CPU, pipeline
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda")
 
 
-def test_writes_losses_and_gradients_agree(toy):
-    checkpoint, ids = Checkpoint(150, str(toy / "checkpoint-150")), torch.randint(100, (8, 16))
-    cpu, cuda = (Subject(checkpoint, ComponentsConfig(mlp_groups=4), device) for device in (CPU.device, CUDA))
-    for method in Subject.read, Subject.losses, Subject.gradients:
-        torch.testing.assert_close(method(cuda, ids).cpu(), method(cpu, ids), atol=1e-3, rtol=1e-3)
+@pytest.mark.parametrize("task", ["loss:facts", "logit:facts"])
+def test_ablations_and_derivatives_agree(toy, finished, task, tmp_path):
+    out, found = shutil.copytree(finished.folder, tmp_path / "out"), []
+    for device in "cpu", "cuda":
+        with pipeline(toy, out, f"device={device}").experiment(task) as experiment:
+            screened = experiment.screen()
+            joint = experiment.ablate(features=range(8), components=["L1.H0"]).effect
+            exact, integrated = experiment.ablate_each(screened[:20]), experiment.indirect_effects()
+            found.append(np.concatenate([screened["effect"], exact["effect"], integrated.values.ravel(), [joint]]))
+    np.testing.assert_allclose(*found, atol=2e-3, rtol=0.05)
 
 
 @pytest.mark.parametrize("memory", [None, 1e-6])

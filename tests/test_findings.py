@@ -1,9 +1,9 @@
-from types import SimpleNamespace
-
 import pandas as pd
 import pytest
 
-from tdyn.findings import describe_leading_head, domain_features
+from tdyn.causal_findings import describe_leading_head
+from tdyn.domains import domain_features
+from tdyn.usage import component_onsets
 
 
 @pytest.mark.parametrize(
@@ -17,9 +17,10 @@ from tdyn.findings import describe_leading_head, domain_features
 )
 def test_an_onset_is_claimed_only_where_the_head_was_captured(effects, wholes, ending):
     coverage = pd.DataFrame({"step": range(3), "component": "L1.H0", "effect": effects, "whole": wholes})
-    assert describe_leading_head(coverage.assign(coverage=coverage["effect"] / coverage["whole"])).endswith(ending)
+    onsets = component_onsets(coverage.assign(task="loss", coverage=coverage["effect"] / coverage["whole"]))
+    assert describe_leading_head(onsets, coverage["step"]).endswith(ending)
 
 
 def test_a_slight_lean_to_one_of_two_domains_does_not_count():
-    run = SimpleNamespace(domain_shares=pd.DataFrame({"a": [0.55, 0.9], "b": [0.45, 0.1]}))
-    assert domain_features(run).to_numpy().tolist() == [[False, False], [True, False]]
+    shares = pd.DataFrame({"a": [0.55, 0.9], "b": [0.45, 0.1]})
+    assert domain_features(shares).to_numpy().tolist() == [[False, False], [True, False]]

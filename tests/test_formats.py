@@ -1,11 +1,14 @@
 """tests/data holds a run folder of each released format. Never regenerate one: later versions must open it whole."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from tdyn import open_run
+from tdyn.report import write_report
+from tdyn.summary import summarise
 
 DATA = Path(__file__).parent / "data"
 
@@ -22,3 +25,13 @@ def test_format_1_opens_whole():
     assert (len(run.coverage), len(run.losses)) == (9, 3)
     assert run.forecast.sel(step=90).shape == run.forecast_strength.shape == (3, 16)
     assert list(run.scores["brier"]) == pytest.approx([row["brier"] for row in summary["scores"]])
+
+
+def test_format_1_of_the_first_release_is_summarised_and_reported(tmp_path):
+    run = open_run(shutil.copytree(DATA / "format-1", tmp_path / "run"))
+    assert run.feature_effects.empty
+    assert run.domain_effects.empty
+    assert set(run.effects.query("method == 'gradient'")["verdict"]) == {"undecided"}
+    assert len(run.timeline) == 16
+    write_report(run, summarise(run))
+    assert "Lineage was not traced" in (run.folder / "report.html").read_text(encoding="utf-8")

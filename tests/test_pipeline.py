@@ -54,7 +54,7 @@ def test_a_moved_run_opens_with_every_result(out):
     summary = json.loads((out / "summary.json").read_text())
     assert 0 < summary["fvu"] < summary["fvu_masked"] < 0.6
     assert summary["active"] == pytest.approx(6, rel=0.1)
-    assert set(summary["seconds"]) == {"extract", "fit", "intervene", "forecast", "backtest"}
+    assert set(summary["seconds"]) == {"extract", "fit", "lineage", "intervene", "forecast", "backtest"}
 
 
 def test_codes_and_directions_rebuild_what_the_model_writes(toy, finished):
@@ -93,7 +93,7 @@ def test_only_what_depends_on_a_change_is_redone(series, out):
 
 def test_results_of_other_inputs_are_hidden(toy, out):
     run = pipeline(toy, out, "seed=1").fit()
-    for name in "effects", "forecast", "scores":
+    for name in "events", "effects", "forecast", "scores":
         with pytest.raises(MissingResult, match="made from other inputs"):
             getattr(run, name)
     assert "scores" not in json.loads((out / "summary.json").read_text())
@@ -102,7 +102,7 @@ def test_results_of_other_inputs_are_hidden(toy, out):
 def test_a_fit_made_again_from_the_same_inputs_invalidates_what_used_its_features(toy, out):
     shutil.rmtree(out / "fit")
     run = pipeline(toy, out, "budget.memory=0.003").fit()
-    assert [run.has(stage) for stage in ("intervene", "forecast", "backtest")] == [False] * 3
+    assert [run.has(stage) for stage in ("lineage", "intervene", "forecast", "backtest")] == [False] * 4
 
 
 def test_the_report_follows_the_results(toy, out):
@@ -135,10 +135,10 @@ def test_an_interrupted_stage_resumes_to_the_same_result(toy, finished, tmp_path
 
     whole = tdyn.intervene.checkpoint_dictionary
 
-    def interrupted(source, run, index, tasks):
+    def interrupted(source, run, index, reserved):
         if index == 4:
             raise KeyboardInterrupt
-        return whole(source, run, index, tasks)
+        return whole(source, run, index, reserved)
 
     with monkeypatch.context() as patch:
         patch.setattr(tdyn.intervene, "checkpoint_dictionary", interrupted)

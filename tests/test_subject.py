@@ -1,3 +1,7 @@
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -5,9 +9,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tdyn import InputError
 from tdyn.config import ComponentsConfig
+from tdyn.dictionary import Dictionary
+from tdyn.examples import Examples, next_token_loss
 from tdyn.probe import PADDING
+from tdyn.screen import indirect_effects, screen
 from tdyn.series import Checkpoint
 from tdyn.subject import Subject
+from tdyn.trial import Trial
 
 SHAPE = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 GATED = {"intermediate_size": 48, "num_key_value_heads": 2, "pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
@@ -53,29 +61,81 @@ def test_components_sum_to_the_residual_stream(kind, groups, tmp_path):
         torch.testing.assert_close(total, streams[layer].flatten(0, 1), atol=1e-4, rtol=1e-4)
 
 
+class SimpleReadout(NamedTuple):
+    weights: torch.Tensor
+    mean: torch.Tensor
+
+    def __call__(self, activations):
+        return (activations @ self.weights).tanh()
+
+
+def trial_of(subject, to, ids=IDS):
+    """With a dictionary of one feature, which only stands in for a fit."""
+    width = subject.layout.width
+    readout = SimpleReadout(torch.randn(width, 1) / width**0.5, torch.zeros(1))
+    mask = np.ones((len(subject.layout.names), 1), bool)
+    dictionary = Dictionary(torch.zeros(width), torch.ones(width), 0.3 * torch.randn(1, width), mask, readout)
+    metric = next_token_loss(ids)
+    examples = Examples(ids, ids != PADDING, torch.arange(len(ids)), metric.scored.sum(1).numpy(), metric)
+    return Trial(subject, dictionary, examples, to)
+
+
 @pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_removing_a_write_equals_the_same_edit_made_by_hand(kind, tmp_path):
+def test_ablating_components_equals_the_same_edit_made_by_hand(kind, tmp_path):
     options, layers, attention, mlp = ARCHITECTURES[kind]
     model, subject = build(kind, options, tmp_path, mlp_groups=2)
-    writes = writes_of(subject)
-    for name, module, parts in ("L0.H1", attention, 4), ("L0.MLP1", mlp, 2):
+    trial = trial_of(subject, "zero")
 
-        def silence(_, inputs, parts=parts):
-            return inputs[0].unflatten(-1, (parts, -1)).index_fill(-2, torch.tensor([1]), 0).flatten(-2)
+    def by_hand(names):
+        with ExitStack() as hooks:
+            for name in names:
+                module, parts = (attention, 4) if "H" in name else (mlp, 2)
 
-        with model.get_submodule(f"{layers}.0.{module}").register_forward_pre_hook(silence):
-            expected = cross_entropy(model(IDS).logits[:, :-1].mT, IDS[:, 1:], reduction="none")
-        found = subject.losses(IDS, {name: writes[name]}).view_as(IDS)[:, :-1]
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+                def silence(_, inputs, parts=parts, part=int(name[-1])):
+                    return inputs[0].unflatten(-1, (parts, -1)).index_fill(-2, torch.tensor([part]), 0).flatten(-2)
+
+                hooked = model.get_submodule(f"{layers}.{name[1]}.{module}")
+                hooks.enter_context(hooked.register_forward_pre_hook(silence))
+            return cross_entropy(model(IDS).logits[:, :-1].mT, IDS[:, 1:], reduction="none").sum(1).numpy()
+
+    alone = [["L0.H1"], ["L0.H2"], ["L0.MLP1"], ["L1.H0"], ["L1.MLP0"]]
+    sets = [*alone, ["L0.H1", "L0.MLP0"], ["L0.MLP1", "L1.H3", "L1.MLP1"], ["L1.H2", "L1.MLP0"], []]
+    found = trial.ablate([trial.components(map(subject.layout.names.index, names)) for names in sets])
+    np.testing.assert_allclose(found, [by_hand(names) - by_hand([]) for names in sets], atol=1e-3)
 
 
-def test_gradients_predict_small_edits(tmp_path):
-    _, subject = build("gpt_neox", ARCHITECTURES["gpt_neox"][0], tmp_path, residual=True)
-    gradients = subject.gradients(IDS)
-    for name, columns in zip(subject.layout.names, subject.layout.columns, strict=True):
-        nudge = 0.01 * gradients[:, columns] / gradients[:, columns].norm()
-        change = (subject.losses(IDS, {name: -nudge}) - subject.losses(IDS, {name: nudge})).sum() / 2
-        assert change == pytest.approx(float((nudge * gradients[:, columns]).sum()), rel=0.02)
+def test_an_ablation_does_not_run_the_layers_below_it(tmp_path):
+    _, subject = build("llama", GATED, tmp_path)
+    trial, ran = trial_of(subject, "mean"), []
+    trial.ablate([trial.components([9])])  # the first looks at how the model is wired
+    for layer, block in enumerate(subject._bridge.blocks):
+        block.mlp.register_forward_hook(lambda *_, layer=layer: ran.append(layer))
+    trial.ablate([trial.components([subject.layout.names.index(name)]) for name in ("L1.H0", "L1.H1", "L1.MLP")])
+    assert ran == [1]  # one batch for both heads, and none for the last MLP
+
+
+def test_a_feature_that_the_stream_carries_on_is_not_taken_out_twice(tmp_path):
+    _, subject = build("llama", GATED, tmp_path, layers=[1], heads=False, residual=True)
+    trial = trial_of(subject, "zero")
+    trial.dictionary.decoders[:, 32:] = trial.dictionary.decoders[:, :32]
+    once, everywhere = trial.ablate([trial.edges([(0, 0)]), trial.edges([(0, 0), (1, 0)])])
+    assert np.abs(once).max() > 0.01
+    np.testing.assert_allclose(everywhere, once, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_derivatives_predict_exact_effects(kind, tmp_path):
+    _, subject = build(kind, ARCHITECTURES[kind][0], tmp_path, residual=True)
+    trial = trial_of(subject, "mean")
+    edges = [(component, 0) for component in range(len(subject.layout.names))]
+
+    def exact():
+        return trial.estimate(trial.ablate([trial.edges([edge]) for edge in edges])).effect
+
+    np.testing.assert_allclose(indirect_effects(trial, integrated=True)[:, 0], exact(), atol=2e-3)
+    trial.code *= 0.002
+    np.testing.assert_allclose(indirect_effects(trial, integrated=False)[:, 0], exact(), atol=2e-6, rtol=0.05)
+    np.testing.assert_allclose(trial.estimate(screen(trial, 0).first_order).effect, exact(), atol=2e-6, rtol=0.05)
 
 
 def test_a_head_keeps_the_lengths_and_angles_of_its_write(tmp_path):
@@ -86,9 +146,9 @@ def test_a_head_keeps_the_lengths_and_angles_of_its_write(tmp_path):
 
 def test_padding_changes_nothing_before_it(tmp_path):
     _, subject = build("llama", GATED, tmp_path)
-    padded = subject.losses(torch.cat([IDS, torch.full((3, 4), PADDING)], 1)).view(3, -1)
-    torch.testing.assert_close(padded[:, :10], subject.losses(IDS).view(3, -1))
-    assert not padded[:, 9:].any()
+    trials = [trial_of(subject, "mean", ids) for ids in (IDS, torch.cat([IDS, torch.full((3, 4), PADDING)], 1))]
+    assert trials[0].loss.effect == pytest.approx(trials[1].loss.effect)
+    np.testing.assert_allclose(*(trial.ablate([trial.components([0, 7])]) for trial in trials), atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["olmo2", "gemma2"])
