@@ -21,7 +21,7 @@ _RIDGE_PER_DIMENSION = 0.1
 _SHRINKAGE = 0.01
 _RUNS = 24
 _FEATURES_AT_ONCE = 64
-_HINGES = (-2.0, 0.0, 0.2, 0.4, 0.6)
+_HINGES = (0.0, 0.2, 0.4, 0.6)
 
 
 @dataclass(frozen=True)
@@ -90,10 +90,10 @@ def _choose_hinges(scores: Tensor, code: Tensor) -> Tensor:
     target = code - code.mean(1, keepdim=True)
     when_firing = torch.linalg.vecdot(scores, code) * reciprocal(code.sum(1))
     candidates = []
-    for fraction in _HINGES:
-        shaped = (scores - fraction * when_firing[:, None]).relu_()
+    for hinge in -code.mean(1), *(fraction * when_firing for fraction in _HINGES):
+        shaped = (scores - hinge[:, None]).relu_()
         covariance = torch.linalg.vecdot(shaped.sub_(shaped.mean(1, keepdim=True)), target).clamp_min(0)
         slope = covariance * reciprocal(shaped.square_().sum(1))
-        candidates.append(torch.stack([fraction * when_firing, slope, slope * covariance], 1))
+        candidates.append(torch.stack([hinge, slope, slope * covariance], 1))
     table = torch.stack(candidates)
     return table[table[..., 2].argmax(0), torch.arange(len(code), device=code.device), :2]

@@ -49,7 +49,7 @@ class Settings:
         if threshold is None:
             threshold = 1 / (2 * max(active, 1))
         if rank is None:
-            rank = min(max(features // 2, 512), 2048)
+            rank = min(max(features // 2, min(features, 512), 256), 2048)
         settings = cls(features, active, threshold, rank, anchors, steps)
         for name, value in vars(settings).items():
             if not value > 0:

@@ -16,7 +16,7 @@ INTRODUCTION = (
 
 def run_demo(out: Path) -> Run:
     config = train_toy(ToyConfig(), out / "series")
-    return Pipeline(load_config(config), out).run()
+    return Pipeline(load_config(config, ["intervene.tokens=2048"]), out).run()
 
 
 def describe_learning(run: Run) -> str:

@@ -148,7 +148,8 @@ class Trial:
         first = min(map(self._place, edit), default=None)
         for component, removal in edit.items():
             name, place = self.subject.layout.names[component], self._place(component)
-            added[place] = added.get(place, 0) - removal.amount(rows) @ self.subject.bases[name]
+            change = removal.amount(rows) @ -self.subject.bases[name]
+            added[place] = change.add_(added[place]) if place in added else change
             if place != first:
                 feedback[name] = partial(self._restore, component, removal.directions, rows)
         return added, feedback

@@ -1,11 +1,12 @@
 """From per-example changes in loss to intervals and verdicts."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy import stats
 
 _RESAMPLES = 1000
@@ -40,12 +41,18 @@ class Estimate:
 
 def estimate(changes: np.ndarray, sizes: np.ndarray) -> Estimate:
     """The [..., example] changes per unit of size, with the standard error of a bootstrap over examples."""
+    # In torch, because NumPy's threads would spin against those of the forward passes.
+    values = torch.from_numpy(changes)
+    variance = torch.linalg.vecdot(values @ _resampling_covariance(tuple(sizes)), values).clamp_min(0)
+    return Estimate(changes.sum(-1) / sizes.sum(), np.sqrt(variance.numpy()), len(sizes))
+
+
+@lru_cache(32)
+def _resampling_covariance(sizes: tuple[float, ...]) -> torch.Tensor:
+    """A resample's estimate is linear in the changes, so one covariance of its weights serves all of them."""
     count = len(sizes)
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    # A resample's estimate is linear in the changes, so one covariance of its weights serves all of them.
-    covariance = np.cov(draws / (draws @ sizes)[:, None], rowvar=False) * count / (count - 1)
-    variance = (changes @ covariance * changes).sum(-1)
-    return Estimate(changes.sum(-1) / sizes.sum(), np.sqrt(np.maximum(variance, 0)), count)
+    return torch.from_numpy(draws / (draws @ sizes)[:, None]).T.cov() * count / (count - 1)
 
 
 def is_removable(effects: pd.DataFrame) -> pd.Series:

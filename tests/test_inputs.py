@@ -32,7 +32,7 @@ def test_paths_are_relative_to_the_config_and_overrides_apply(tmp_path):
     path = written(tmp_path, "c.yaml", "\ufeffseries: run\r\nprobe: p.jsonl\r\ndictionary:\r\n")
     config = load_config(path, ["probe.tokens=4096", "dictionary.threshold=1e-3", "tasks=[loss]"])
     assert (config.series, config.probe.path) == (str(tmp_path / "run"), tmp_path / "p.jsonl")
-    assert (config.probe.tokens, config.dictionary.threshold, config.tasks) == (4096, 0.001, ["loss"])
+    assert (config.probe.tokens, config.dictionary.threshold, config.tasks[0].label) == (4096, 0.001, "loss")
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_broken_series_is_refused(damage, message, series, tmp_path):
         ("dictionary.features=4096", "need at least"),
         ("components.layers=[2]", "the layers are 0 to 1"),
         ("components.mlp_groups=7", "must divide"),
-        ("tasks=[loss:sum]", "no task 'loss:sum'.*loss:sums"),
+        ("tasks=[loss:sum]", "needs the domain 'sum'.*grammar, sums"),
         ("forecast.steps=[30]", "not after the cutoff"),
         ("budget.memory=0.0001", "need .* GB, and budget.memory is 0.0001"),
         ("device=cuda:99", "GPU"),
