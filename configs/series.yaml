@@ -3,6 +3,6 @@ series: my-run                  # holds checkpoint-N folders, and a tokenizer in
 probe: {path: probe.jsonl, tokens: 262144, context: 128}
 exposure: my-run/exposure.csv
 dictionary: {features: 1024, active: 24}
-tasks: [loss:english, loss:french]
+tasks: [loss:english, loss:french, blimp/anaphor_gender_agreement.jsonl]
 wandb: {project: tdyn, mode: offline}
 seed: 0

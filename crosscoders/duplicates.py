@@ -30,7 +30,7 @@ def group_copies(same: np.ndarray, seniority: np.ndarray) -> np.ndarray:
 def merge_copies(codes: csr_array, into: np.ndarray, weights: np.ndarray) -> csr_array:
     """Add each column, weighted, to the one that it goes into, and leave its own empty."""
     count = len(into)
-    if (into == np.arange(count)).all():
+    if (into == np.arange(count)).all() and weights[codes.indices].all():
         return codes
     return codes @ csr_array((weights.astype(np.float32), (np.arange(count), into)), shape=(count, count))
 

@@ -107,8 +107,15 @@ class _Namer:
         low, high = (self._readable[self._run_about(step, feature), :, feature] for step in (without, within))
         low, high = low[low.mean(1).argmin()], high[high.mean(1).argmax()]
         if (high >= np.maximum(2 * low, _LEAST_READABLE)).all():
-            return named("birth" if arriving else "death", _describe_readable(*[low, high][:: 1 if arriving else -1]))
+            return named(
+                "birth" if arriving else "death", self._describe_readable(*[low, high][:: 1 if arriving else -1])
+            )
         return named("undecided", "too little of it is newly readable" if arriving else "it stays as readable")
+
+    def _describe_readable(self, before: np.ndarray, after: np.ndarray) -> str:
+        was, now = (max(each.mean(), 0) for each in (before, after))
+        beyond = "beyond token identity" if self._traces.knows_tokens else "(token identity included)"
+        return f"the share readable {beyond} goes from {was:.0%} to {now:.0%}"
 
     def _partners(self, pairs: Pairs, feature: int, sides: tuple[int, ...], steps: list[int]) -> dict[int, int]:
         """The pair's index for each partner that is held at the steps."""
@@ -138,7 +145,7 @@ class _Namer:
             best = readable[mean.argmax()]
             if (readable[0] < _LEAST_READABLE).all() and (best >= _WELL_READABLE).all():
                 step = int(np.argmax(mean >= mean.max() / 2))
-                yield self._event(step, feature, "birth", _describe_readable(readable[0], best))
+                yield self._event(step, feature, "birth", self._describe_readable(readable[0], best))
             else:
                 yield self._event(0, feature, "innate", "held from the first checkpoint")
 
@@ -173,8 +180,3 @@ def _kept(pairs: Pairs, pair: int, before: int, after: int) -> float:
 
 def _if_conserved(kind: str, ratio: float) -> str:
     return kind if 0.5 <= ratio <= 2 else "undecided"
-
-
-def _describe_readable(before: np.ndarray, after: np.ndarray) -> str:
-    shares = [max(each.mean(), 0) for each in (before, after)]
-    return f"the share readable beyond token identity goes from {shares[0]:.0%} to {shares[1]:.0%}"

@@ -18,8 +18,9 @@ from crosscoders.traces import Traces, measure_traces
 from crosscoders.workspace import Workspace
 
 _FAINT = 1 / 8
+_ROUNDING = 1e-3
 _TWIN_SPREAD = 1.5
-_STEPS_APART = 1
+STEPS_APART = 1
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,10 @@ class Lineage:
         """At the threshold times a factor of at least a half."""
         return name_events(self.traces, factor * self.threshold)
 
-    def ever_held(self, factor: float = 1) -> np.ndarray:
-        return (self.traces.strength.value >= factor * self.threshold).any(0).any(0).numpy()
+    def first_held(self, factor: float = 1) -> np.ndarray:
+        """[feature]: the index of the checkpoint, or NaN."""
+        held = (self.traces.strength.value >= factor * self.threshold).any(1).numpy()
+        return np.where(held.any(0), held.argmax(0), np.nan)
 
 
 def trace_source(
@@ -81,9 +84,10 @@ def _firings(code: Code) -> np.ndarray:
 
 
 def _find_copies(folded: FoldedCode, code: Code) -> tuple[np.ndarray, np.ndarray]:
-    """Columns that rise and fall together. One that only codes a sparser one's absence is dropped."""
+    """Columns that rise and fall together. One that only codes a sparser one's absence is dropped, like a constant one."""
     gram = folded.gram[:FOLDS].sum(0).cpu()
-    correlation = correlation_of(gram)
+    varies = gram.diagonal() > _ROUNDING * folded.squares[:FOLDS].sum(0).cpu()
+    correlation = correlation_of(gram * varies * varies[:, None])
     into = group_copies((correlation.abs() > SAME_CODE).numpy(), -_firings(code))
     spread = gram.diagonal().clamp_min(0).sqrt()
     return into, (spread[into] * reciprocal(spread) * (correlation[np.arange(len(into)), into] > 0)).numpy()
@@ -107,7 +111,7 @@ def _find_twins(traces: Traces, code: Code, threshold: float) -> tuple[np.ndarra
 def recurring(events: Sequence[Event], others: Sequence[Event], match: np.ndarray | None = None) -> list[bool]:
     """Whether `others` has each event's kind, for its feature or that feature's match, within one checkpoint."""
     known = {(each.feature, each.kind, each.step) for each in others}
-    shifts = range(-_STEPS_APART, _STEPS_APART + 1)
+    shifts = range(-STEPS_APART, STEPS_APART + 1)
     features = [each.feature if match is None else match[each.feature] for each in events]
     return [
         any((feature, each.kind, each.step + shift) in known for shift in shifts)

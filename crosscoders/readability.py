@@ -1,8 +1,11 @@
 """How much of each feature a checkpoint's activations give, beyond what the token's identity does.
 
 A randomly initialised model already carries token identity. So activations and code are both centred within each
-token type, and a ridge regression from one half of the documents is scored on the other.
+token type, and a ridge regression from one half of the documents is scored on the other. Wide activations are read
+a block at a time, which bounds the memory.
 """
+
+import math
 
 import torch
 from scipy.sparse import csr_array
@@ -10,11 +13,13 @@ from torch import Tensor
 
 from crosscoders.folds import FOLDS, is_training
 from crosscoders.moments import FoldedCode, Moments
+from crosscoders.source import cut_spans
 from crosscoders.sparse import Pattern
 from crosscoders.survey import reciprocal
 from crosscoders.workspace import Workspace
 
 _MOST_TOKEN_TYPES = 8192
+_WIDEST_BLOCK = 4096
 _RIDGE = 0.01
 
 
@@ -35,7 +40,9 @@ class Readability:
         sums = torch.from_numpy((members @ values).toarray()).view(2, types, -1).to(device)
         self._type_means = (sums - self._counts * code.mean) * reciprocal(self._counts)
         self._variance = _by_half(code.gram.diagonal(dim1=1, dim2=2))
-        self._scatter = torch.zeros(2, self._layout.width, self._layout.width, device=device)
+        width = self._layout.width
+        self._blocks = cut_spans(width, math.ceil(width / math.ceil(width / _WIDEST_BLOCK)))
+        self._scatters = [torch.zeros(2, *[block.stop - block.start] * 2, device=device) for block in self._blocks]
         self._sums = torch.zeros(2, types, self._layout.width, device=device)
 
     def watch(self, span: slice, chunk: Tensor) -> None:
@@ -47,24 +54,29 @@ class Readability:
                 rows = rows.to(chunk.device)[order]
                 self._sums[half] += Pattern.of(types, rows, self._sums.shape[1]).times(chunk.new_ones(len(rows)), chunk)
                 rounded = chunk.to(self._fast)[rows]
-                self._scatter[half] += rounded.T @ rounded
+                for block, scatter in zip(self._blocks, self._scatters, strict=True):
+                    scatter[half] += rounded[:, block].T @ rounded[:, block]
 
     def measure(self, moments: Moments, origin: Tensor) -> Tensor:
-        """[half, feature]: the share of the code's variance. `origin` is the survey's mean."""
-        factor, sums = self._layout.spread(reciprocal(moments.scale)), self._sums
-        scatter = self._scatter.baddbmm_(sums.mT, sums * reciprocal(self._counts), alpha=-1)
-        scatter.mul_(factor).mul_(factor[:, None])
-        centred = (sums - self._counts * (moments.mean - origin.to(sums.device))) * factor
-        cross = (_by_half(moments.cross) - self._type_means.mT @ centred).mT
+        """[half, feature]: the share of the code's variance, from the best block. `origin` is the survey's mean."""
+        factors, shift = self._layout.spread(reciprocal(moments.scale)), moments.mean - origin.to(moments.mean)
         explained = []
-        for scored, fitted in (0, 1), (1, 0):
-            ridged = scatter[fitted].clone()
-            ridged.diagonal().add_(_RIDGE * self._counts[fitted].sum() + len(ridged))
-            weights = torch.linalg.solve(ridged, cross[fitted])
-            explained.append((weights * (2 * cross[scored] - scatter[scored] @ weights)).sum(0))
-        self._scatter.zero_()
+        for block, scatter in zip(self._blocks, self._scatters, strict=True):
+            sums, factor = self._sums[..., block], factors[block]
+            scatter.baddbmm_(sums.mT, sums * reciprocal(self._counts), alpha=-1).mul_(factor).mul_(factor[:, None])
+            centred = (sums - self._counts * shift[block]).mul_(factor)
+            cross = (_by_half(moments.cross[..., block]) - self._type_means.mT @ centred).mT
+            explained.append(torch.stack([self._explain(scatter, cross, scored) for scored in range(2)]))
+            scatter.zero_()
         self._sums.zero_()
-        return (torch.stack(explained) * reciprocal(self._variance)).cpu()
+        return (torch.stack(explained).amax(0) * reciprocal(self._variance)).cpu()
+
+    def _explain(self, scatter: Tensor, cross: Tensor, scored: int) -> Tensor:
+        """The fall in one half's squared error, with weights from the other."""
+        ridged = scatter[1 - scored].clone()
+        ridged.diagonal().add_(_RIDGE * self._counts[1 - scored].sum() + len(ridged))
+        weights = torch.linalg.solve(ridged, cross[1 - scored])
+        return (weights * (2 * cross[scored] - scatter[scored] @ weights)).sum(0)
 
 
 def _by_half(by_fold: Tensor) -> Tensor:

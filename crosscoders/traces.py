@@ -53,6 +53,8 @@ class Traces:
     """[step, component, feature]: Σ‖r‖² where the feature fires, in the checkpoint's own units."""
     readable: Tensor
     """[step, half, feature]"""
+    knows_tokens: bool
+    """Whether `readable` leaves out what token identity gives."""
     parallel: Pairs
     """Those that are alike at some step."""
     nested: Pairs
@@ -81,6 +83,7 @@ def measure_traces(
         strength=Strength.stack(strengths),
         energy=torch.stack(energies),
         readable=torch.stack(readable),
+        knows_tokens=tokens is not None,
         parallel=_follow(torch.cat(alike).unique(dim=0), quarters, workspace.device),
         nested=_follow(_find_nested(code), quarters, workspace.device),
         gram=folded.gram[:FOLDS].sum(0).cpu(),

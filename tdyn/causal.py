@@ -8,43 +8,51 @@ import pandas as pd
 import torch
 
 from tdyn.config import InterveneConfig
+from tdyn.confirmation import COLUMNS, Confirmation
 from tdyn.dictionary import Dictionary
 from tdyn.screen import Screen, screen
 from tdyn.subject import Subject
 from tdyn.tasks import Task
-from tdyn.trial import Edge, Trial, example_losses
+from tdyn.trial import Trial, example_losses
 from tdyn.verdicts import Estimate, is_idle, is_removable
 
 _CURVATURE_DOUBT = 0.5
-_EXACT_COLUMNS = ["effect", "low", "high", "p_value"]
 
 
 def measure_task(
-    subject: Subject, dictionary: Dictionary, task: Task, own_features: np.ndarray, config: InterveneConfig, seed: int
+    subject: Subject,
+    dictionary: Dictionary,
+    task: Task,
+    own_features: np.ndarray,
+    followed: list[str],
+    config: InterveneConfig,
+    seed: int,
 ) -> dict[str, pd.DataFrame]:
-    """The stage's tables. `own_features` are those of the task's domain."""
+    """The stage's tables. `own_features` are the task's domain's, and `followed` components always get coverage."""
     screening = Trial(subject, dictionary, task.screen, task.config.to)
     screened = screen(screening, seed)
     edges = tabulate_screen(screened, screening).assign(floor=task.floor)
     test, generator = Trial(subject, dictionary, task.test, task.config.to), torch.Generator().manual_seed(seed)
-    present = np.argwhere(dictionary.mask)
+    present, confirmation = np.argwhere(dictionary.mask), Confirmation(test, task, generator)
 
     def ablate_features(groups: Sequence[np.ndarray]) -> pd.DataFrame:
         sets = [present[np.isin(present[:, 1], group)] for group in groups]
-        table = _ablate_exactly(test, [each.tolist() for each in sets], task.floor, generator)
+        table = confirmation.ablate([each.tolist() for each in sets])
         readable = [float(dictionary.readout.explained[group].median()) for group in groups]
         table = table.assign(method="exact", edges=[len(each) for each in sets], floor=task.floor)
         return table.assign(readable=readable, steady=np.array([test.steady[group].any() for group in groups], bool))
 
     features = edges.groupby("feature")["low"].sum().nlargest(config.features).index.to_numpy(copy=True)
+    leading = np.argsort(-screened.wholes, kind="stable")[: config.components].tolist()
+    components = sorted({*leading, *map(subject.layout.names.index, followed)})
     own = np.intersect1d(own_features, present[:, 1])
     return {
-        "effects": _measure_edges(edges, test, task.floor, config, generator),
+        "effects": _measure_edges(edges, present, confirmation, config, generator),
         "feature_effects": ablate_features(list(features[:, None])).assign(feature=features),
         "domain_effects": ablate_features([own] if len(own) else []).assign(
             domain=task.config.domain, features=len(own)
         ),
-        "coverage": _measure_coverage(screened.wholes, test, task.floor, config.components),
+        "coverage": _measure_coverage(test, components, task.floor),
         "losses": _measure_losses(test, task),
     }
 
@@ -69,33 +77,26 @@ def tabulate_screen(screened: Screen, trial: Trial) -> pd.DataFrame:
 
 
 def _measure_edges(
-    edges: pd.DataFrame, test: Trial, floor: float, config: InterveneConfig, generator: torch.Generator
+    edges: pd.DataFrame,
+    present: np.ndarray,
+    confirmation: Confirmation,
+    config: InterveneConfig,
+    generator: torch.Generator,
 ) -> pd.DataFrame:
     idle = is_idle(edges)
     audited = edges.index[idle][torch.randperm(int(idle.sum()), generator=generator)[: config.audit].numpy()]
-    decidable = is_removable(edges) | (edges["high"] > floor)
+    decidable = is_removable(edges) | (edges["high"] > edges["floor"])
     promising = edges["low"][decidable].drop(audited).nlargest(config.edges).index
     edges = edges.assign(screened=edges["effect"], p_value=np.nan, audit=edges.index.isin(audited))
     chosen = promising.append(audited)
-    sets = np.argwhere(test.dictionary.mask)[chosen, None].tolist()
-    edges.loc[chosen, _EXACT_COLUMNS] = _ablate_exactly(test, sets, floor, generator).to_numpy()
+    edges.loc[chosen, COLUMNS] = confirmation.ablate(present[chosen, None].tolist()).to_numpy()
     edges.loc[chosen, "method"] = "exact"
     return edges
 
 
-def _ablate_exactly(test: Trial, sets: list[list[Edge]], floor: float, generator: torch.Generator) -> pd.DataFrame:
-    """A row for each set of edges. Those that clear the floor must beat random directions too."""
-    changes = test.ablate([test.edges(each) for each in sets])
-    found = test.estimate(changes)
-    clear, p_value = np.flatnonzero(found.low > floor), np.ones(len(sets))
-    excess = changes[clear] - test.ablate([test.edges(sets[index], generator) for index in clear])
-    p_value[clear] = np.maximum(found.p_above(floor)[clear], test.estimate(excess).p_above(0))
-    return pd.DataFrame(dict(zip(_EXACT_COLUMNS, (found.effect, found.low, found.high, p_value), strict=True)))
-
-
-def _measure_coverage(screened: np.ndarray, test: Trial, floor: float, count: int) -> pd.DataFrame:
+def _measure_coverage(test: Trial, chosen: list[int], floor: float) -> pd.DataFrame:
     """Coverage is undefined where ablating the whole component has no clear effect."""
-    chosen, written = sorted(np.argsort(-screened, kind="stable")[:count].tolist()), test.reconstruction()
+    written = test.reconstruction()
     edges, whole = (_ablate_components(test, chosen, amounts) for amounts in (written, test.deviation))
     matters, error = whole.low > floor, np.full(len(chosen), np.nan)
     error[matters] = _ablate_components(test, list(compress(chosen, matters)), test.deviation - written).effect

@@ -48,7 +48,7 @@ def describe_leading_head(onsets: pd.DataFrame, steps: pd.Index) -> str:
     if heads.empty:
         return ""
     head = heads.loc[heads["whole"].idxmax()]
-    sentence = f". Of the heads ablated, {head['component']} matters most (ablating it costs {head['whole']:.2f})"
+    sentence = f". Of the heads ablated, {head['component']} matters most (ablating it costs {head['whole']:.3g})"
     if not head["captured"]:
         return sentence + ", and the dictionary does not capture it"
     sentence += f"; its present edges carry {head['coverage']:.0%} of that"
@@ -66,10 +66,10 @@ def _describe_domain_use(effects: pd.DataFrame) -> list[str]:
         state = {"used": "are used", "idle": "are idle", "undecided": "may or may not be used"}[last["verdict"]]
         sentence = (
             f"Together, the {last['features']} features of {last['domain']} present at step {last['step']} {state}: "
-            f"removing them costs {last['effect']:.2f} on {task}"
+            f"removing them costs {last['effect']:.3g} on {task}"
         )
         fallen = last["high"] < peak["low"]
-        sentences.append(sentence + (f", down from {peak['effect']:.2f} at step {peak['step']}." if fallen else "."))
+        sentences.append(sentence + (f", down from {peak['effect']:.3g} at step {peak['step']}." if fallen else "."))
     return sentences
 
 

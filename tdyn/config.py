@@ -85,10 +85,10 @@ class LineageConfig(Section):
 
 class InterveneConfig(Section):
     tokens: PositiveInt = 4096
-    """Task text for the screen, and as much again for exact ablation."""
-    edges: NonNegativeInt = 8
+    """Task text for the screen, and as much again for exact ablation. What that leaves unsettled gets twice more."""
+    edges: NonNegativeInt = 6
     """Edges ablated exactly for each task and checkpoint: those the screen is surest of."""
-    features: NonNegativeInt = 3
+    features: NonNegativeInt = 2
     """Features ablated in all their components at once, likewise."""
     audit: NonNegativeInt = 4
     """Edges that the screen calls idle, drawn at random and ablated exactly to check it."""

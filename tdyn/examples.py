@@ -64,6 +64,8 @@ class Function:
     function: Callable[[Tensor, Tensor], Tensor]
     ids: Tensor
     name: str
+    version: str
+    """A digest of its file. A function passed in Python may depend on anything, so it gets a new one each time."""
 
     @cached_property
     def scored(self) -> Tensor:
@@ -86,11 +88,13 @@ class Function:
             raise InputError(f"the metric of {self.name} must be differentiable in the logits")
         return losses.double()
 
-    def fingerprint(self, vocabulary: int, count: int) -> list[str]:
-        """What it makes of fixed logits on the first rows. Its source would not show every change."""
+    def fingerprint(self, vocabulary: int, count: int, device: torch.device) -> list[str]:
+        """What it makes of fixed logits on the first rows, which may show a change in what it imports."""
         fixed = 3 * torch.randn(self.ids.shape[1], vocabulary, generator=torch.Generator().manual_seed(0))
         with torch.enable_grad():
-            losses = (self(fixed.requires_grad_().repeat(len(r), 1), r) for r in torch.arange(count).split(2))
+            losses = (
+                self(fixed.to(device).requires_grad_().repeat(len(r), 1), r) for r in torch.arange(count).split(2)
+            )
             return [f"{loss:.4g}" for each in losses for loss in each.tolist()]
 
 

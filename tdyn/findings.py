@@ -86,6 +86,8 @@ def _describe_lineage(run: Run) -> list[str]:
         return [innate + (", and none has an event after it." if len(run.about["steps"]) > 1 else ".")]
     counts = ", ".join(f"{count:,} {kind}" for kind, count in events["kind"].value_counts().items())
     sentences = [f"{innate}. The events after it are: {counts}."]
+    if "token_id" not in run.tokens:
+        sentences.append("The activations came without `tokens`, so what token identity gives can count as a birth.")
     births = events[events["kind"] == "birth"]
     for step, born in births.groupby("step"):
         if step in births["step"].value_counts().index[:_BIRTH_WAVES]:

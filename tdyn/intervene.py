@@ -18,21 +18,27 @@ def intervene_series(
     source: ModelActivations, config: Config, tasks: list[Task], store: Store, fit_inputs: dict[str, str]
 ) -> None:
     run = Run(store.folder)
-    asked = digest([[task.identity(source.vocabulary) for task in tasks], config.intervene.model_dump()])
+    asked = digest([[task.identity(source) for task in tasks], config.intervene.model_dump()])
     inputs = fit_inputs | store.fit_identity() | {"tasks": asked}
     reserved = [document for task in tasks for document in task.documents]
     own = domain_features(run.domain_shares)
     pieces = [f"intervene/step-{step}" for step in source.steps]
     missing = [index for index, piece in enumerate(pieces) if not store.reuse(piece, inputs)]
-    for index in source.workspace.progress(missing, "Intervening"):
-        step = source.steps[index]
+    # The last goes first: the components that matter there are followed back, so that they can have an onset.
+    for index in source.workspace.progress(missing[::-1], "Intervening"):
+        step, followed = source.steps[index], {}
+        if step != source.steps[-1]:
+            final = pd.read_parquet(store.folder / pieces[-1] / "coverage.parquet")
+            followed = final.groupby("task")["component"].agg(list).to_dict()
         with store.writing(pieces[index], inputs) as folder:
             dictionary, found = checkpoint_dictionary(source, run, index, reserved), {}
             with source.subject(index) as subject:
                 for task in source.workspace.progress(tasks, f"Ablating step {step}"):
                     features = np.flatnonzero(own.get(task.config.domain, []))
                     seed = int(digest([config.seed, step, task.name])[:8], 16)
-                    found[task.name, step] = measure_task(subject, dictionary, task, features, config.intervene, seed)
+                    found[task.name, step] = measure_task(
+                        subject, dictionary, task, features, followed.get(task.name, []), config.intervene, seed
+                    )
             for name in found[tasks[0].name, step]:
                 table = pd.concat({key: tables[name] for key, tables in found.items()}, names=["task", "step"])
                 table.reset_index(["task", "step"]).to_parquet(folder / f"{name}.parquet", index=False)

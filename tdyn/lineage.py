@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from crosscoders import Lineage, trace_source
 from crosscoders.events import Event
 from crosscoders.fitting import Code, learn_code
-from crosscoders.lineage import recurring
+from crosscoders.lineage import STEPS_APART, recurring
 from crosscoders.matching import SAME_FEATURE, code_correlation
 from tdyn.config import Config
 from tdyn.digest import digest
@@ -49,7 +49,7 @@ def tabulate_lineage(
     lineage: Lineage, second: Lineage | None, steps: list[int], names: list[str]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The events, and the features."""
-    found, held = lineage.events(), lineage.ever_held()
+    found, held = lineage.events(), ~np.isnan(lineage.first_held())
     events = pd.DataFrame(map(vars, found), columns=list(Event.__annotations__))
     events["step"] = np.array(steps)[events["step"].to_numpy(int)]
     for column in "components", "gained", "lost":
@@ -57,7 +57,7 @@ def tabulate_lineage(
     features = pd.DataFrame({"feature": np.arange(len(held)), "merged_into": lineage.merged_into, "held": held})
     for column, factor in _THRESHOLD_FACTORS.items():
         events[column] = np.array(recurring(found, lineage.events(factor)), bool)
-        features[column] = held & lineage.ever_held(factor)
+        features[column] = np.abs(lineage.first_held(factor) - lineage.first_held()) <= STEPS_APART
 
     unknown = pd.Series(dtype="boolean")
     if second is None:

@@ -24,10 +24,13 @@ def refine_events(
         features = [event.feature, *(event.related if conserving else ())]
         before, after = (table[:, at, features].sum(1) for at in (max(index - 1, 0), index))
         task = np.argmax(np.abs(after[:, 0] - before[:, 0] * (index > 0)) / np.maximum(floor, 1e-30))
-        doubled = np.maximum(after[:, 1] - 2 * before[:, 2].clip(0), before[:, 1] - 2 * after[:, 2].clip(0)) > floor
+        # Features written alike share one write, and the loss is convex, so their separate effects add up short.
+        slack = 2 * len(features)
+        rise, fall = after[:, 1] - slack * before[:, 2].clip(0), before[:, 1] - slack * after[:, 2].clip(0)
+        changed = np.maximum(rise, fall) > floor
         kind, evidence = event.kind, event.evidence
-        if conserving and doubled.any():
-            kind, task = "undecided", np.argmax(doubled)
+        if conserving and changed.any():
+            kind, task = "undecided", np.argmax(changed)
             evidence += f"; that suggests a {event.kind}, but their effect on {floors.index[task]} is not conserved"
         rows.append((kind, evidence, floors.index[task], before[task, 0] if index else np.nan, after[task, 0]))
     added = pd.DataFrame(rows, events.index, columns=["kind", "evidence", "task", "effect_before", "effect_after"])

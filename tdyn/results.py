@@ -266,9 +266,10 @@ class Run:
         """(step, component, feature): each step's share of an edge's |effect|, and NaN where it has none."""
         rows = self.effects[self.effects["task"] == task]
         _check_known("task", [task], self.losses["task"].unique().tolist())
-        _check_known("step", steps or [], self.about["steps"])
+        steps = self.about["steps"] if steps is None else list(steps)
+        _check_known("step", steps, self.about["steps"])
         effects = rows.set_index(list(_EDGE))["effect"].to_xarray().reindex_like(self.mask).fillna(0)
-        return relative_indirect_effect(effects.sel(step=list(steps or self.about["steps"])), rows["floor"].max())
+        return relative_indirect_effect(effects.sel(step=steps), rows["floor"].max())
 
     @cached_property
     def forecast(self) -> xr.DataArray:

@@ -1,8 +1,10 @@
 """What effects are measured on: some text and a metric."""
 
 import runpy
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 from crosscoders import InputError
 from crosscoders.folds import EXCLUDED, HELD_OUT
 from tdyn.config import Config
-from tdyn.digest import digest
+from tdyn.digest import digest, digest_files
 from tdyn.examples import Examples, Function, LogProbabilities, against_random_tokens, next_token_loss
 from tdyn.pairs import pair_examples, read_pairs
 from tdyn.probe import by_sequence, context_length, read_documents, tokenize_probe
@@ -33,6 +35,8 @@ class Task:
     floor: float
     screen: Examples
     test: Examples
+    reserve: Examples | None
+    """Up to twice as many again, for what the test leaves unsettled."""
     all_pairs: Examples | None = None
     documents: list[int] = field(default_factory=list)
     """Those of the probe that it takes."""
@@ -41,14 +45,17 @@ class Task:
     def name(self) -> str:
         return self.config.label
 
-    def identity(self, vocabulary: int) -> str:
+    def identity(self, source: ModelActivations) -> str:
         parts: list[Any] = [self.name, self.config.domain, self.config.to, self.floor]
-        for examples in filter(None, (self.screen, self.test, self.all_pairs)):
+        for examples in filter(None, (self.screen, self.test, self.reserve, self.all_pairs)):
             parts += [each.tolist() for each in (examples.ids, examples.counterfactual) if each is not None]
             if isinstance(metric := examples.metric, LogProbabilities):
                 parts += [metric.targets.tolist(), metric.weights.tolist()]
             else:
-                parts += metric.fingerprint(vocabulary, len(examples.ids))
+                parts += [
+                    metric.version,
+                    metric.fingerprint(source.vocabulary, len(examples.ids), source.workspace.device),
+                ]
         return digest(parts)
 
 
@@ -76,8 +83,9 @@ def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Tas
         source.check_ids(by_sequence(table, "token_id"))
     ranked = _rank_sequences(task, table, config.seed)
     # At least half of the probe's documents are left for fitting the readout.
-    most = len(ranked) // (2 if task.path else 4)
-    size = min(max(config.intervene.tokens // context_length(table), _LEAST_EXAMPLES), most)
+    most = len(ranked) if task.path else len(ranked) // 2
+    size = min(max(config.intervene.tokens // context_length(table), _LEAST_EXAMPLES), most // 2)
+    end = min(4 * size, most)
     ids, editable = by_sequence(table, "token_id"), by_sequence(table, "fold") != EXCLUDED
     function = None if task.metric in ("loss", "logit") else _load_function(task.metric)
 
@@ -85,8 +93,10 @@ def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Tas
         rows = torch.tensor(chosen["sequence"].to_numpy())
         text = ids[rows], editable[rows], torch.arange(len(rows))
         if function:
-            own = Function(function, ids[rows], task.label)
-            own.fingerprint(source.vocabulary, 2)  # a faulty function should fail before the fit
+            own = Function(function[0], ids[rows], task.label, version=function[1])
+            own.fingerprint(
+                source.vocabulary, 2, source.workspace.device
+            )  # a faulty function should fail before the fit
             return Examples(*text, np.ones(len(rows)), own)
         metric = next_token_loss(ids[rows])
         if task.metric == "logit":
@@ -98,7 +108,8 @@ def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Tas
         floor=config.intervene.floor if task.floor is None else task.floor,
         screen=examples(ranked[size : 2 * size], config.seed + 1),
         test=examples(ranked[:size], config.seed),
-        documents=[] if task.path else ranked["document"][: 2 * size].tolist(),
+        reserve=examples(ranked[2 * size : end], config.seed + 2) if end >= 3 * size else None,
+        documents=[] if task.path else ranked["document"][:end].tolist(),
     )
 
 
@@ -122,9 +133,10 @@ def _rank_sequences(task: TaskConfig, table: pd.DataFrame, seed: int) -> pd.Data
     return pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable", ignore_index=True)
 
 
-def _load_function(metric: str | Callable[..., Any]) -> Callable[..., Any]:
+def _load_function(metric: str | Callable[..., Any]) -> tuple[Callable[..., Any], str]:
+    """With its version."""
     if callable(metric):
-        return metric
+        return metric, uuid.uuid4().hex
     path, _, name = metric.rpartition(":")
     try:
         function = runpy.run_path(path).get(name)
@@ -132,7 +144,7 @@ def _load_function(metric: str | Callable[..., Any]) -> Callable[..., Any]:
         raise InputError(f"cannot run the task file {path}: {error}") from error
     if not callable(function):
         raise InputError(f"{path} defines no function {name!r}")
-    return function
+    return function, digest_files([Path(path)])
 
 
 def _pair_task(task: TaskConfig, config: Config, source: ModelActivations) -> Task:
@@ -151,4 +163,5 @@ def _pair_task(task: TaskConfig, config: Config, source: ModelActivations) -> Ta
     size = min(max(affordable, _LEAST_EXAMPLES), len(distinct) // 2)
     shuffled = [distinct[index] for index in np.random.default_rng(config.seed).permutation(len(distinct))]
     test, screen = (pair_examples(shuffled[start : start + size], source.tokenizer) for start in (0, size))
-    return Task(task, _MARGIN_FLOOR if task.floor is None else task.floor, screen, test, everything)
+    reserve = pair_examples(shuffled[2 * size : 4 * size], source.tokenizer) if len(shuffled) >= 3 * size else None
+    return Task(task, _MARGIN_FLOOR if task.floor is None else task.floor, screen, test, reserve, everything)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from crosscoders.survey import find_sinks
+from crosscoders.survey import find_sinks, reciprocal
 from tdyn.dictionary import Dictionary
 from tdyn.examples import Examples
 from tdyn.subject import Place, Subject
@@ -27,8 +27,8 @@ class Removal:
 
     amount: Callable[[Tensor], Tensor]
     """[row, position, coordinate] for the given rows."""
-    directions: Tensor | None = None
-    """[direction, coordinate] in which it lies. None is the whole component."""
+    whole: bool
+    """Whether the component is set to its ablated value, whatever earlier edits have made of it."""
 
 
 Edit = Mapping[int, Removal]
@@ -88,7 +88,7 @@ class Trial:
             if generator is not None:
                 random = torch.randn(len(self.examples.sizes), *directions.shape, generator=generator)
                 by_row = normalize(random, dim=2)[self.examples.owners].to(directions) * by_row.norm(2, 2, keepdim=True)
-            edit[component] = Removal(partial(self._written, torch.tensor(held), by_row), directions)
+            edit[component] = Removal(partial(self._written, torch.tensor(held), by_row), whole=False)
         return edit
 
     def _written(self, features: Tensor, directions: Tensor, rows: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ class Trial:
     def components(self, components: Iterable[int], amounts: Tensor | None = None) -> Edit:
         """By default to their baseline. `amounts` is [row, position, width]."""
         taken, columns = self.deviation if amounts is None else amounts, self.subject.layout.columns
-        return {each: Removal(taken[..., columns[each]].__getitem__) for each in components}
+        return {each: Removal(taken[..., columns[each]].__getitem__, whole=True) for each in components}
 
     def reconstruction(self) -> Tensor:
         """[row, position, width]: the part of `deviation` that the present edges write."""
@@ -139,24 +139,26 @@ class Trial:
         return self.subject.places[self.subject.layout.names[component]]
 
     def _changes(self, edit: Edit, rows: Tensor) -> tuple[dict[Place, Tensor], dict[str, Callable[[Tensor], Tensor]]]:
-        """What to add to the stream, and how to hold the later components at their ablated values.
-
-        An earlier edit may already have taken the feature out of a later component, and it must not go twice.
-        """
+        """What to add to the stream, and how later components are to allow for the earlier edits."""
         added: dict[Place, Tensor] = {}
         feedback: dict[str, Callable[[Tensor], Tensor]] = {}
         first = min(map(self._place, edit), default=None)
         for component, removal in edit.items():
             name, place = self.subject.layout.names[component], self._place(component)
-            change = removal.amount(rows) @ -self.subject.bases[name]
+            amount = removal.amount(rows)
+            change = amount @ -self.subject.bases[name]
             added[place] = change.add_(added[place]) if place in added else change
             if place != first:
-                feedback[name] = partial(self._restore, component, removal.directions, rows)
+                feedback[name] = partial(self._restore, component, None if removal.whole else amount, rows)
         return added, feedback
 
-    def _restore(self, component: int, directions: Tensor | None, rows: Tensor, write: Tensor) -> Tensor:
-        change = (self._writes[rows, :, self.subject.layout.columns[component]] - write) * self._editable[rows]
-        return change if directions is None else change @ (torch.linalg.pinv(directions) @ directions)
+    def _restore(self, component: int, amount: Tensor | None, rows: Tensor, write: Tensor) -> Tensor:
+        """Earlier edits may already have taken some of the amount out of this write, and it must not go twice."""
+        gone = (self._writes[rows, :, self.subject.layout.columns[component]] - write) * self._editable[rows]
+        if amount is None:
+            return gone
+        share = torch.linalg.vecdot(gone, amount) * reciprocal(amount.square().sum(2))
+        return share.clamp(0, 1)[..., None] * amount
 
     def logits(
         self, rows: Tensor, added: Mapping[Place, Tensor], feedback: Mapping[str, Callable[..., Tensor]] | None = None

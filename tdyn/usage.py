@@ -28,10 +28,11 @@ def feature_timeline(mask: xr.DataArray, effects: pd.DataFrame, feature_effects:
     columns = ["task", "feature", "step", "verdict"]
     verdicts = pd.concat([effects[columns], feature_effects[columns]])
     timeline["used"] = verdicts[verdicts["verdict"] == "used"].groupby(columns[:2])["step"].min()
+    timeline["matters"] = effects[effects["low"] > effects["floor"]].groupby(columns[:2])["step"].min()
     all_idle = verdicts.assign(idle=verdicts["verdict"] == "idle").groupby(columns[:3])["idle"].all()
     idle = all_idle[all_idle].reset_index("step")[["step"]].join(timeline["used"])
     timeline["idle"] = idle[~(idle["step"] > idle["used"])].groupby(columns[:2])["step"].max()
-    return timeline[["present", "idle", "used"]].astype("Int64").reset_index()
+    return timeline[["present", "idle", "matters", "used"]].astype("Int64").reset_index()
 
 
 def component_onsets(coverage: pd.DataFrame) -> pd.DataFrame:
@@ -40,7 +41,8 @@ def component_onsets(coverage: pd.DataFrame) -> pd.DataFrame:
     onsets = {key: _onset(history, steps) for key, history in coverage.groupby(["task", "component"])}
     final = coverage[coverage["step"] == coverage["step"].max()].drop(columns="step").reset_index(drop=True)
     found = [onsets[key] for key in zip(final["task"], final["component"], strict=True)]
-    return final.assign(captured=final["coverage"] >= LEAST_COVERAGE, onset=pd.array(found, dtype="Int64"))
+    captured = (final["coverage"] >= LEAST_COVERAGE).astype("boolean").mask(final["coverage"].isna())
+    return final.assign(captured=captured, onset=pd.array(found, dtype="Int64"))
 
 
 def _onset(history: pd.DataFrame, steps: np.ndarray) -> int | None:
@@ -49,6 +51,8 @@ def _onset(history: pd.DataFrame, steps: np.ndarray) -> int | None:
     if not final["coverage"] >= LEAST_COVERAGE:
         return None
     onset = history["step"][history["effect"] >= final["effect"] / 2].min()
+    if not history["coverage"][history["step"] == onset].item() >= LEAST_COVERAGE:
+        return None
     before = history[history["step"] < onset]
     # There is no onset to claim if, earlier, the component went unmeasured or mattered without being captured.
     uncaptured = (before["whole"] >= final["effect"] / 2) & (before["effect"] < LEAST_COVERAGE * before["whole"])

@@ -21,10 +21,12 @@ class Estimate:
     effect: Any
     error: Any
     examples: int
+    share: float = 1
+    """Of the error rate, where this is one of several looks."""
 
     @cached_property
     def _margin(self) -> Any:
-        return stats.t.ppf(0.975, self.examples - 1) * self.error
+        return stats.t.ppf(1 - 0.025 * self.share, self.examples - 1) * self.error
 
     @property
     def low(self) -> Any:
@@ -36,15 +38,16 @@ class Estimate:
 
     def p_above(self, floor: float) -> Any:
         """The p-value against the effect being at most `floor`."""
-        return stats.t.sf((self.effect - floor) / np.maximum(self.error, 1e-30), self.examples - 1)
+        tail = stats.t.sf((self.effect - floor) / np.maximum(self.error, 1e-30), self.examples - 1)
+        return np.minimum(tail / self.share, 1)
 
 
-def estimate(changes: np.ndarray, sizes: np.ndarray) -> Estimate:
+def estimate(changes: np.ndarray, sizes: np.ndarray, share: float = 1) -> Estimate:
     """The [..., example] changes per unit of size, with the standard error of a bootstrap over examples."""
     # In torch, because NumPy's threads would spin against those of the forward passes.
     values = torch.from_numpy(changes)
     variance = torch.linalg.vecdot(values @ _resampling_covariance(tuple(sizes)), values).clamp_min(0)
-    return Estimate(changes.sum(-1) / sizes.sum(), np.sqrt(variance.numpy()), len(sizes))
+    return Estimate(changes.sum(-1) / sizes.sum(), np.sqrt(variance.numpy()), len(sizes), share)
 
 
 @lru_cache(32)

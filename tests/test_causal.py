@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from tdyn import InputError, relative_indirect_effect
+from tdyn.confirmation import Confirmation
 from tdyn.refinement import refine_events
 from tdyn.usage import audit_screen, feature_timeline
 from tdyn.verdicts import add_verdicts, estimate
@@ -99,6 +101,7 @@ def test_every_present_edge_has_an_interval_and_a_verdict(finished):
     assert ((effects["low"] <= effects["effect"]) & (effects["effect"] <= effects["high"])).all()
     assert set(effects["verdict"]) == {"used", "idle", "undecided"}
     assert set(effects.query("verdict == 'used'")["method"]) == {"exact"}
+    assert (finished.coverage.merge(finished.onsets, on=["task", "component"]).groupby("step").size() == 8).all()
     assert finished.audit["audited"].sum() == effects["audit"].sum() > 20
     assert finished.audit["wrong"].sum() <= 0.1 * finished.audit["audited"].sum()
 
@@ -123,13 +126,14 @@ def test_the_timeline_brackets_the_start_of_use():
     present = np.array([[[0, 1, 0]], [[1, 1, 0]], [[1, 1, 0]], [[1, 1, 0]], [[1, 1, 0]]], bool)
     mask = xr.DataArray(present, [("step", [0, 10, 20, 30, 40]), ("component", ["L0.H0"]), ("feature", range(3))])
     rows = [(0, 10, "idle"), (0, 20, "undecided"), (0, 30, "used"), (0, 40, "idle"), (1, 0, "idle"), (1, 10, "idle")]
-    effects = pd.DataFrame(rows, columns=["feature", "step", "verdict"]).assign(task="t")
+    effects = pd.DataFrame(rows, columns=["feature", "step", "verdict"]).assign(task="t", floor=0.002)
+    effects["low"] = np.where(effects["verdict"] == "idle", 0, 0.1)
     jointly = effects[-1:].assign(verdict="used")
-    found = feature_timeline(mask, effects, jointly)[["present", "idle", "used"]].fillna(-1)
-    assert found.to_numpy().tolist() == [[10, 10, 30], [0, 0, 10], [-1, -1, -1]]
+    found = feature_timeline(mask, effects, jointly)[["present", "idle", "matters", "used"]].fillna(-1)
+    assert found.to_numpy().tolist() == [[10, 10, 20, 30], [0, 0, -1, 10], [-1] * 4]
 
 
-@pytest.mark.parametrize(("after", "kind"), [(0.11, "split"), (0.5, "undecided")])
+@pytest.mark.parametrize(("after", "kind"), [(0.11, "split"), (0.4, "split"), (1.0, "undecided")])
 def test_a_split_must_conserve_its_effect(after, kind):
     mask = xr.DataArray(np.ones((2, 1, 2), bool), [("step", [0, 10]), ("component", ["L0.H0"]), ("feature", range(2))])
     effects = pd.DataFrame({"step": [0, 0, 10, 10], "feature": [0, 1, 0, 1], "effect": [0.1, 0.1, 0.1, after]})
@@ -160,3 +164,23 @@ def test_verdicts():
     effects = effects.assign(task="t", floor=0.002, steady=False)
     assert list(add_verdicts(effects)["verdict"]) == list(effects["expected"])
     assert "idle" not in set(add_verdicts(effects.assign(steady=True))["verdict"])
+
+
+def test_looking_twice_decides_more_and_keeps_the_intervals_honest():
+    rng, truth = np.random.default_rng(0), 0.006
+
+    def trial(count):
+        return SimpleNamespace(
+            examples=SimpleNamespace(sizes=np.ones(count)),
+            edges=lambda edges, generator=None: 0 if generator else truth,
+            ablate=lambda means: rng.normal(
+                np.array(means)[:, None], 0.01 * np.sign(means)[:, None], (len(means), count)
+            ),
+        )
+
+    once = Confirmation(trial(32), SimpleNamespace(floor=0.002, reserve=None), torch.Generator())
+    twice = Confirmation(trial(32), SimpleNamespace(floor=0.002, reserve=True), torch.Generator())
+    twice._reserve = trial(64)
+    once, twice = (each.ablate([[]] * 2000) for each in (once, twice))
+    assert (twice["low"] > 0.002).mean() > 0.9 > 0.7 > (once["low"] > 0.002).mean()
+    assert ((twice["low"] < truth) & (truth < twice["high"])).mean() > 0.94

@@ -12,6 +12,7 @@ from tdyn.usage import component_onsets
         ([0.0, 0.1, 0.8], [0.01, 0.1, 1.0], "reach half their effect at step 2"),
         ([0.05, 0.1, 0.8], [1.0, 1.0, 1.0], "carry 80% of that"),
         ([0.7, 0.7, 0.8], [1.0, 1.0, 1.0], "from the first checkpoint"),
+        ([0.7, 0.7, 0.8], [float("nan"), 1.0, 1.0], "carry 80% of that"),
         ([0.0, 0.0, 0.1], [0.0, 0.0, 1.0], "does not capture it"),
     ],
 )

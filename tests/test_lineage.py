@@ -112,3 +112,11 @@ def test_a_run_has_its_events(finished):
     assert 0 < events["recurs_double"].mean() < 1
     assert events["effect_after"].max() > 0.002
     assert finished.readable.shape == (6, 64)
+
+
+def test_wide_activations_are_read_in_blocks(planted, fit, monkeypatch):
+    whole = trace(planted, fit, planted.codes)
+    monkeypatch.setattr("crosscoders.readability._WIDEST_BLOCK", 100)
+    blocked, features = trace(planted, fit, planted.codes), np.arange(planted.codes.shape[1])
+    assert verdicts(blocked, features) == verdicts(whole, features)
+    assert not torch.equal(blocked.traces.readable, whole.traces.readable)

@@ -136,7 +136,7 @@ def test_an_interrupted_stage_resumes_to_the_same_result(toy, finished, tmp_path
     whole = tdyn.intervene.checkpoint_dictionary
 
     def interrupted(source, run, index, reserved):
-        if index == 4:
+        if index == 1:
             raise KeyboardInterrupt
         return whole(source, run, index, reserved)
 
@@ -146,7 +146,7 @@ def test_an_interrupted_stage_resumes_to_the_same_result(toy, finished, tmp_path
             pipeline(toy, tmp_path).intervene()
     assert not open_run(tmp_path).has("intervene")
     shutil.rmtree(tmp_path / "cache")
-    assert redone(tmp_path, pipeline(toy, tmp_path).intervene) == {"intervene/step-120", "intervene/step-150"}
+    assert redone(tmp_path, pipeline(toy, tmp_path).intervene) == {"intervene/step-0", "intervene/step-30"}
     assert open_run(tmp_path).effects.equals(finished.effects)
 
 

@@ -123,6 +123,15 @@ def test_a_feature_that_the_stream_carries_on_is_not_taken_out_twice(tmp_path):
     np.testing.assert_allclose(everywhere, once, atol=1e-4)
 
 
+def test_removing_nothing_from_a_later_component_does_not_shield_it(tmp_path):
+    _, subject = build("llama", GATED, tmp_path)
+    trial = trial_of(subject, "zero")
+    trial.dictionary.decoders[:, subject.layout.columns[5].start :] *= 1e-6
+    alone, with_later = trial.ablate([trial.edges([(4, 0)]), trial.edges((each, 0) for each in range(4, 10))])
+    assert np.abs(alone).max() > 0.01
+    np.testing.assert_allclose(with_later, alone, atol=1e-4)
+
+
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_derivatives_predict_exact_effects(kind, tmp_path):
     _, subject = build(kind, ARCHITECTURES[kind][0], tmp_path, residual=True)

@@ -1,4 +1,5 @@
 import json
+import runpy
 import shutil
 
 import numpy as np
@@ -88,12 +89,15 @@ def test_a_function_gives_the_effects_of_the_built_in_metric_that_it_copies(toy,
     np.testing.assert_allclose(coverage["mean_loss:sums"], coverage["loss:sums"], atol=1e-5)
 
 
-def test_a_changed_function_is_run_again(series, out):
-    def loss(factor):
-        (series / "mine.py").write_text(f"def first(logits, ids):\n    return {factor} * logits[:, -1, 5]\n")
-        return pipeline(series, out, "tasks=[mine.py:first]").intervene().losses.set_index("task").loc["first", "loss"]
+@pytest.mark.parametrize("in_a_file", [True, False])
+def test_a_function_that_changes_only_on_real_logits_is_run_again(toy, out, tmp_path, in_a_file):
+    def loss(least):
+        text = f"def hinge(logits, ids):\n    return (logits.std((1, 2))).clamp_min({least})\n"
+        (tmp_path / "mine.py").write_text(text)
+        task = f"{tmp_path / 'mine.py'}:hinge" if in_a_file else runpy.run_path(tmp_path / "mine.py")["hinge"]
+        return with_tasks(toy, out, task).intervene().losses.set_index(["task", "step"]).loc[("hinge", 0), "loss"]
 
-    np.testing.assert_allclose(2 * loss(1), loss(2), rtol=1e-5)
+    assert [loss(2), loss(2.5)] == pytest.approx([2, 2.5])
 
 
 def test_text_outside_the_probe_gets_a_code(toy, out, tmp_path):
@@ -108,7 +112,7 @@ def test_the_screen_and_the_test_share_no_document(toy, out):
     tasks = pipeline(toy, out)._tasks
     assert [task.name for task in tasks] == ["loss:copy", "loss:facts", "loss:grammar", "loss:sums"]
     for task in tasks:
-        assert len(set(task.documents)) == len(task.screen.ids) + len(task.test.ids) == 32
+        assert len(set(task.documents)) == len(task.screen.ids) + len(task.test.ids) + len(task.reserve.ids) == 64
 
 
 @pytest.mark.parametrize(
