@@ -107,9 +107,8 @@ class _Namer:
         low, high = (self._readable[self._run_about(step, feature), :, feature] for step in (without, within))
         low, high = low[low.mean(1).argmin()], high[high.mean(1).argmax()]
         if (high >= np.maximum(2 * low, _LEAST_READABLE)).all():
-            return named(
-                "birth" if arriving else "death", self._describe_readable(*[low, high][:: 1 if arriving else -1])
-            )
+            kind, before, after = ("birth", low, high) if arriving else ("death", high, low)
+            return named(kind, self._describe_readable(before, after))
         return named("undecided", "too little of it is newly readable" if arriving else "it stays as readable")
 
     def _describe_readable(self, before: np.ndarray, after: np.ndarray) -> str:

@@ -84,7 +84,7 @@ def _firings(code: Code) -> np.ndarray:
 
 
 def _find_copies(folded: FoldedCode, code: Code) -> tuple[np.ndarray, np.ndarray]:
-    """Columns that rise and fall together. One that only codes a sparser one's absence is dropped, like a constant one."""
+    """Columns that rise and fall together. One that is constant, or codes a sparser one's absence, is dropped."""
     gram = folded.gram[:FOLDS].sum(0).cpu()
     varies = gram.diagonal() > _ROUNDING * folded.squares[:FOLDS].sum(0).cpu()
     correlation = correlation_of(gram * varies * varies[:, None])

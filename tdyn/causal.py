@@ -46,12 +46,11 @@ def measure_task(
     leading = np.argsort(-screened.wholes, kind="stable")[: config.components].tolist()
     components = sorted({*leading, *map(subject.layout.names.index, followed)})
     own = np.intersect1d(own_features, present[:, 1])
+    domains = [own] if len(own) else []
     return {
         "effects": _measure_edges(edges, present, confirmation, config, generator),
         "feature_effects": ablate_features(list(features[:, None])).assign(feature=features),
-        "domain_effects": ablate_features([own] if len(own) else []).assign(
-            domain=task.config.domain, features=len(own)
-        ),
+        "domain_effects": ablate_features(domains).assign(domain=task.config.domain, features=len(own)),
         "coverage": _measure_coverage(test, components, task.floor),
         "losses": _measure_losses(test, task),
     }

@@ -10,13 +10,12 @@ import pandas as pd
 import xarray as xr
 from safetensors import safe_open
 from safetensors.numpy import load_file
-from scipy.sparse import csr_array, load_npz
+from scipy.sparse import csr_array
 
 from crosscoders import InputError, Layout
-from crosscoders.folds import EXCLUDED, HELD_OUT
+from tdyn.code_view import CodeView
 from tdyn.domains import domain_shares
 from tdyn.migration import read_interventions
-from tdyn.probe import context_length
 from tdyn.refinement import refine_events
 from tdyn.scoring import score_predictions
 from tdyn.store import Store, read_json
@@ -29,50 +28,6 @@ _EDGE = ("step", "component", "feature")
 
 class MissingResult(AttributeError):
     """The stage that makes this result has not been run on the folder's latest inputs."""
-
-
-class CodeView:
-    """A saved code and the tokens that it describes."""
-
-    def __init__(self, folder: Path) -> None:
-        self.table = pd.read_parquet(folder / "tokens.parquet")
-        """Every position of the probe, those left out too."""
-        self.values: csr_array = csr_array(load_npz(folder / "codes.npz"))
-        """Row for row with `table`."""
-        self._kept = np.flatnonzero(self.table["fold"] != EXCLUDED)
-
-    @cached_property
-    def codes(self) -> csr_array:
-        return self.values[self._kept]
-
-    @cached_property
-    def tokens(self) -> pd.DataFrame:
-        kept = self.table.iloc[self._kept].reset_index(drop=True)
-        return kept.assign(held_out=kept["fold"] == HELD_OUT).drop(columns="fold")
-
-    @cached_property
-    def _by_feature(self) -> Any:
-        return self.codes.tocsc()
-
-    def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
-        if not 0 <= feature < self.values.shape[1]:
-            raise InputError(f"there is no feature {feature}: they are 0 to {self.values.shape[1] - 1}")
-        column = self._by_feature[:, [feature]]
-        strongest = np.argsort(-column.data, kind="stable")[:count]
-        rows = column.indices[strongest]
-        found = self.tokens.iloc[rows].assign(activation=column.data[strongest])
-        if "token" not in found:
-            return found
-
-        def text(start: int, stop: int) -> str:
-            return "".join(self.table["token"].iloc[start:stop])
-
-        context = context_length(self.table)
-        places = list(zip(self._kept[rows], found["position"], strict=True))
-        return found.assign(
-            before=[text(row - min(window, position), row) for row, position in places],
-            after=[text(row + 1, row + min(window + 1, context - position)) for row, position in places],
-        )
 
 
 class Run:
