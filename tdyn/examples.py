@@ -27,10 +27,6 @@ class LogProbabilities:
         """[row, position]: where logits are needed."""
         return (self.weights != 0).any(2)
 
-    @cached_property
-    def is_likelihood(self) -> bool:
-        return bool((self.weights >= 0).all())
-
     def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
         """Each row's loss, from the [token, vocabulary] logits at its scored positions."""
         scored = self.scored[rows]

@@ -14,7 +14,7 @@ from tdyn.examples import LogProbabilities, random_signs
 from tdyn.subject import Place
 from tdyn.trial import Trial
 
-_FISHER_SAMPLES, _HESSIAN_PROBES = 8, 3
+_FISHER_SAMPLES, _HESSIAN_PROBES = 8, 2
 _INTEGRATION_STEPS = 10
 
 
@@ -88,19 +88,17 @@ def _differentiate(trial: Trial, rows: Tensor, generator: torch.Generator) -> _D
 
     total = metric(logits, rows).sum()
     if isinstance(metric, LogProbabilities):
-        # A likelihood's errors average to nothing, and so does the network's curvature, which they weight.
-        probes = 0 if metric.is_likelihood else _HESSIAN_PROBES
         # Held constant, the slope in the logits leaves the Fisher information out of the Hessian.
-        gradients = pull_back([logits], list(torch.autograd.grad(total, logits)), differentiable=probes > 0)
+        gradients = pull_back([logits], list(torch.autograd.grad(total, logits)), differentiable=True)
         signs, draws = metric.curvature(logits, rows, _FISHER_SAMPLES, generator)
     else:
-        probes, signs, draws = _HESSIAN_PROBES, logits.new_zeros(len(rows)), iter(())
+        signs, draws = logits.new_zeros(len(rows)), iter(())
         gradients = pull_back([total], None, differentiable=True)
     samples = [pull_back([logits], [draw]) for draw in draws]
     bend = logits.new_zeros(len(places), *shape[:2])
-    for _ in range(probes):
+    for _ in range(_HESSIAN_PROBES):
         probe = random_signs((len(places), *shape), generator).to(logits.device)
-        bend += (probe * torch.stack(pull_back(gradients, list(probe)))).mean(3) / probes
+        bend += (probe * torch.stack(pull_back(gradients, list(probe)))).mean(3) / _HESSIAN_PROBES
     slopes = {place: torch.stack(each).detach() for place, *each in zip(places, gradients, *samples, strict=True)}
     return _Derivatives(slopes, dict(zip(places, bend, strict=True)), signs)
 
