@@ -78,7 +78,7 @@ def test_integrated_gradients_add_up_to_the_effect_of_a_components_edges(analysi
         together = experiment.ablate(experiment.screen().query("component == 'L0.MLP'")).effect
     effects = analysis.indirect_effects("loss:grammar", steps=[0, 120])
     assert float(effects.sel(step=120, component="L0.MLP").sum()) == pytest.approx(together, rel=0.02)
-    shares, strongest = relative_indirect_effect(effects), effects.sel(step=120).argmax(...)
+    shares, strongest = relative_indirect_effect(effects), effects.sel(step=120, drop=True).argmax(...)
     sizes = np.abs(effects.isel(strongest).values)
     np.testing.assert_allclose(shares.isel(strongest), sizes / sizes.sum())
     np.testing.assert_array_equal(shares.isnull().all("step"), abs(effects).max("step") <= 0.002)
