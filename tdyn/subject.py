@@ -148,14 +148,16 @@ class Subject:
     @cached_property
     def places(self) -> dict[str, Place]:
         """Where each component's write enters the stream."""
-        first, ids = self._layers[0], torch.arange(4)[None]
-        nudge = torch.linspace(-1, 1, self.d_model, device=self._device)
-        mlp, attention = (Place(first, stage).hook for stage in (_AFTER_MLP, _AFTER_ATTENTION))
+        heads = {layer: _AFTER_ATTENTION if self._mlp_reads_heads(layer) else _AFTER_MLP for layer in self._layers}
+        stages = {"mlp": _AFTER_MLP, "residual": _AFTER_LAYER}
+        return {c.name: Place(c.layer, stages.get(c.kind, heads[c.layer])) for c in self.layout.components}
+
+    def _mlp_reads_heads(self, layer: int) -> bool:
+        """Where it does not, the heads can be edited after it, which spares running that layer."""
+        ids, nudge = torch.arange(4)[None], torch.linspace(-1, 1, self.d_model, device=self._device)
+        mlp, attention = (Place(layer, stage).hook for stage in (_AFTER_MLP, _AFTER_ATTENTION))
         nudged = self._capture(ids, [mlp], [(attention, lambda values, hook: values + nudge)])
-        # An MLP that does not read its own layer's heads lets them be edited after it, which spares that layer.
-        heads = _AFTER_MLP if torch.equal(nudged[mlp], self._capture(ids, [mlp])[mlp]) else _AFTER_ATTENTION
-        stages = {"head": heads, "mlp": _AFTER_MLP, "residual": _AFTER_LAYER}
-        return {each.name: Place(each.layer, stages[each.kind]) for each in self.layout.components}
+        return not torch.equal(nudged[mlp], self._capture(ids, [mlp])[mlp])
 
     @cached_property
     def _blocks_give_tuples(self) -> bool:

@@ -104,6 +104,14 @@ def test_ablating_components_equals_the_same_edit_made_by_hand(kind, tmp_path):
     np.testing.assert_allclose(found, [by_hand(names) - by_hand([]) for names in sets], atol=1e-3)
 
 
+def test_a_silent_mlp_does_not_decide_where_other_layers_heads_are_edited(tmp_path):
+    model, _ = build("llama", GATED, tmp_path)
+    model.model.layers[0].mlp.down_proj.weight.zero_()
+    model.save_pretrained(tmp_path / "pruned")
+    places = Subject(Checkpoint(0, str(tmp_path / "pruned")), ComponentsConfig(), torch.device("cpu")).places
+    assert places["L1.H0"] < places["L1.MLP"]
+
+
 def test_an_ablation_does_not_run_the_layers_below_it(tmp_path):
     _, subject = build("llama", GATED, tmp_path)
     trial, ran = trial_of(subject, "mean"), []
