@@ -68,7 +68,7 @@ def text(config: Path, out: Out) -> None:
     tokens = 2 * len(Pipeline(config, out).source.table)
     pipeline = Pipeline(load_config(config, [f"probe.tokens={tokens}"]), out)
     run, source = pipeline.fit(), pipeline.source
-    code, surveys = load_code(run), extract(source, Store(out), len(source.steps))
+    code, surveys = load_code(run.code), extract(source, Store(out), len(source.steps))
     odd = torch.tensor(source.table["document"].to_numpy() % 2 == 1)
     halves = []
     for left_out in odd, ~odd:

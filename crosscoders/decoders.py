@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from crosscoders.folds import FOLDS, HELD_OUT
+from crosscoders.layout import Layout
 from crosscoders.moments import FoldedCode
+from crosscoders.survey import reciprocal
 
 _RIDGE = 1e-3
 
@@ -51,6 +53,13 @@ class Regression:
         """[component] squared error, from the held-out tokens' AᵀR and Σ‖r‖²."""
         change = (decoders * (self.code.gram[HELD_OUT] @ decoders - 2 * cross)).sum(0)
         return (energy + self.layout.total(change)).clamp_min(0)
+
+
+def relative_change(layout: Layout, before: Tensor | None, after: Tensor) -> Tensor:
+    """[component, feature]: ‖Δv‖² over the sum of the two ‖v‖², and 0 if there is nothing before."""
+    before = after if before is None else before
+    change, size = layout.total((after - before).square_()), layout.total(after.square() + before.square())
+    return (change * reciprocal(size)).T.contiguous().cpu()
 
 
 def _invert(gram: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from crosscoders.code import train_coder
-from crosscoders.decoders import Regression
+from crosscoders.decoders import Regression, relative_change
 from crosscoders.duplicates import merge_duplicates
 from crosscoders.encoding import encode
 from crosscoders.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds, is_training
@@ -41,6 +41,8 @@ class Fit:
     code: Code
     code_mean: Tensor
     strength: Strength
+    turn: Tensor
+    """[step, component, feature]: how much v has changed since the checkpoint before."""
     presence: Presence
     mean: Tensor
     """[step, width]"""
@@ -97,16 +99,6 @@ def learn_code(
     return Code(merge_duplicates(values, gram, coder.decoder), folds)
 
 
-def measure_strengths(source: Source, surveys: Mapping[int, Survey], code: Code, workspace: Workspace) -> Strength:
-    """The strength of a fixed code at the given checkpoints, with no prior."""
-    regression = Regression(FoldedCode(code.values, code.folds, source, workspace.device))
-    strengths = [
-        measure_strength(regression, regression.code.moments(checkpoint, surveys[checkpoint]))
-        for checkpoint in workspace.progress(list(surveys), "Measuring strengths")
-    ]
-    return Strength.stack(strengths)
-
-
 def fit_source(
     source: Source,
     surveys: Sequence[Survey],
@@ -139,10 +131,11 @@ def fit_source(
     strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)
     presence = infer_presence(strength, settings.threshold, layout, exposure, hierarchy, generator, device)
 
-    errors = torch.zeros(2, *variance.shape)
+    errors, turn, before = torch.zeros(2, *variance.shape), torch.zeros_like(strength.value), None
     for step in workspace.progress(steps, "Solving on the mask"):
         cross, held_out_cross = shelf[:, step].to(device, copy=True)
         solutions = regression.solve(cross), regression.solve_masked(cross, presence.probability[step] > 0.5)
+        turn[step], before = relative_change(layout, before, solutions[0]), solutions[0]
         for index, decoders in enumerate(solutions):
             errors[index, step] = regression.held_out_error(decoders, held_out_cross, variance[step])
             shelf[index, step] = decoders * layout.spread(scale[step])
@@ -153,6 +146,7 @@ def fit_source(
         code=code,
         code_mean=regression.code.mean.cpu(),
         strength=strength,
+        turn=turn,
         presence=presence,
         mean=mean.cpu(),
         scale=scale.cpu(),

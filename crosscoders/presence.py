@@ -13,7 +13,7 @@ from crosscoders.prior import MaskModel, Prior
 from crosscoders.strength import Strength
 
 _POWERS = (1.0, 0.7, 0.4)
-_WARPS = (1.0, 0.5, 0.25)
+WARPS = (1.0, 0.5, 0.25)
 _OVERLAPS = (0.0, 0.15, 0.4, 1.0)
 _FEATURES_FOR_PRIOR, _FEATURES_FOR_CHOICES = 1024, 128
 
@@ -49,7 +49,7 @@ def infer_presence(
 
     few = (..., slice(_FEATURES_FOR_CHOICES))
     halves = [(value[few] + sign * gap[few], error[few] * 2**0.5) for sign in (1, -1)]
-    models = {warp: MaskModel(layout, (exposure**warp).diff(), device) for warp in _WARPS}
+    models = {warp: MaskModel(layout, (exposure**warp).diff(), device) for warp in WARPS}
     warp, overlap, power = _choose(models, density, halves, hierarchy)
 
     evidence = density.evidence(value, error, overlap)
@@ -70,7 +70,7 @@ def _choose(
     def learn(warp: float, overlap: float) -> tuple[Prior, float]:
         return models[warp].learn(first[overlap].log_ratio, hierarchy)
 
-    warp = max(_WARPS, key=lambda each: learn(each, 0.0)[1])
+    warp = max(WARPS, key=lambda each: learn(each, 0.0)[1])
 
     @cache
     def score(overlap: float, power: float) -> float:

@@ -44,7 +44,8 @@ class MaskModel:
         groups = sorted({(component.layer, component.kind) for component in layout.components})
         self._kinds = [kind for _, kind in groups]
         self._group_of = torch.tensor([groups.index((c.layer, c.kind)) for c in layout.components], device=device)
-        relative = intervals.double() / intervals.double().mean().clamp_min(1e-300)
+        self._usual_interval = float(intervals.double().sum()) / max(len(intervals), 1)
+        relative = intervals.double() / max(self._usual_interval, 1e-300)
         keep = torch.exp(-relative[:, None] * torch.from_numpy(_LOG_RATES).exp())
         # Inside, the axes are [step, rate, prevalence, component, feature].
         self._keep = keep.float().clamp_max(1 - 1e-6).to(device)[:, :, None, None, None]
@@ -74,14 +75,31 @@ class MaskModel:
         """The probability that each chain is on, given all steps, as [step, component, feature]."""
         results = []
         for chunk in self._chunks(evidence):
-            table, _ = self._table(chunk)
-            joint, messages, links = self._joint(table, prior)
-            shared = (joint - joint.logsumexp((1, 2), keepdim=True)).exp()
-            own = table * torch.einsum("gkrq,gqp->gkrp", shared / messages, links)
-            weights = own.float()[self._group_of].permute(2, 3, 0, 1).contiguous()
             smoothed = smooth_chain(chunk[:, None, None], self._keep, self._prevalence)
-            results.append(smoothed.probability.mul_(weights).sum((1, 2)))
+            results.append(smoothed.probability.mul_(self._posterior(chunk, prior)).sum((1, 2)))
         return torch.cat(results, dim=2).clamp(0, 1)
+
+    def predict(self, evidence: Tensor, prior: Prior, interval: float) -> Tensor:
+        """[component, feature]: the probability that each chain is on, this long after the last step.
+
+        With no interval in the past to measure it by, any counts as a usual one.
+        """
+        relative = interval / self._usual_interval if self._usual_interval else float(interval > 0)
+        keep = torch.from_numpy(np.exp(-relative * np.exp(_LOG_RATES))).to(evidence)[:, None, None, None]
+        results = []
+        for chunk in self._chunks(evidence):
+            odds = filter_chain(chunk[:, None, None], self._keep, self._prevalence).odds[-1]
+            on = torch.lerp(self._prevalence, odds / (1 + odds), keep)
+            results.append(on.mul_(self._posterior(chunk, prior)).sum((0, 1)))
+        return torch.cat(results, dim=1).clamp(0, 1)
+
+    def _posterior(self, evidence: Tensor, prior: Prior) -> Tensor:
+        """[rate, prevalence, component, feature]: the weight of each point of an edge's grid."""
+        table, _ = self._table(evidence)
+        joint, messages, links = self._joint(table, prior)
+        shared = (joint - joint.logsumexp((1, 2), keepdim=True)).exp()
+        own = table * torch.einsum("gkrq,gqp->gkrp", shared / messages, links)
+        return own.float()[self._group_of].permute(2, 3, 0, 1).contiguous()
 
     def _chunks(self, evidence: Tensor) -> Iterator[Tensor]:
         per_feature = evidence[..., 0].numel() * len(_LOG_RATES) * len(_PREVALENCES)

@@ -8,15 +8,28 @@ if TYPE_CHECKING:
     from tdyn.config import Config, load_config
     from tdyn.pipeline import Pipeline
     from tdyn.results import Run, open_run
+    from tdyn.scoring import brier_skill, score_predictions
     from tdyn.usage import relative_indirect_effect
 
-__all__ = ["Config", "InputError", "Pipeline", "Run", "load_config", "open_run", "relative_indirect_effect"]
+__all__ = [
+    "Config",
+    "InputError",
+    "Pipeline",
+    "Run",
+    "brier_skill",
+    "load_config",
+    "open_run",
+    "relative_indirect_effect",
+    "score_predictions",
+]
 
 _HOMES = {
     "Config": "tdyn.config",
     "InputError": "crosscoders",
     "Pipeline": "tdyn.pipeline",
     "Run": "tdyn.results",
+    "brier_skill": "tdyn.scoring",
+    "score_predictions": "tdyn.scoring",
     "load_config": "tdyn.config",
     "open_run": "tdyn.results",
     "relative_indirect_effect": "tdyn.usage",

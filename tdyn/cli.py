@@ -27,7 +27,7 @@ _STAGES = {
     "fit": "Fit the masked dictionary.",
     "lineage": "Name each feature's births, splits and other events.",
     "intervene": "Screen and ablate edges.",
-    "forecast": "Forecast the mask of a checkpoint to come.",
+    "forecast": "Forecast the mask of checkpoints to come, and score earlier forecasts.",
     "backtest": "Score forecasts at every cutoff.",
     "report": "Write report.html and log to W&B.",
 }

@@ -23,6 +23,9 @@ class CodeView:
         """Row for row with `table`."""
         self._kept = np.flatnonzero(self.table["fold"] != EXCLUDED)
 
+    def same_as(self, other: "CodeView") -> bool:
+        return self.values.shape == other.values.shape and not (self.values != other.values).nnz
+
     @cached_property
     def codes(self) -> csr_array:
         return self.values[self._kept]

@@ -98,13 +98,48 @@ class InterveneConfig(Section):
     """The least effect that matters, in nats per token."""
 
 
+class PlanConfig(Section):
+    """What changes after the cutoff. All else goes on as `exposure` says."""
+
+    path: ConfigPath | None = None
+    """An exposure table."""
+    mix: dict[str, NonNegativeFloat] | None = None
+    """Each domain's weight."""
+    learning_rate: NonNegativeFloat | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.path is None) == (self.mix is None and self.learning_rate is None):
+            raise ValueError("a plan is either a table, or a `mix`, a `learning_rate` or both")
+        names = [name.lower() for name in self.mix or {}]
+        if self.mix is not None and (not sum(self.mix.values()) or len(set(names)) < len(names)):
+            raise ValueError("a mix must name each domain once, and give weight to some")
+        return self
+
+
 class ForecastConfig(Section):
     until: NonNegativeInt | None = None
     """Nothing after this step is read. By default the last checkpoint."""
     steps: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
     """By default one interval on."""
+    plans: dict[str, PlanConfig] = Field(default={})
+    """Other courses that training might take, by name."""
     cutoffs: NonNegativeInt = 3
     """How many cutoffs `tdyn run` backtests."""
+
+    @field_validator("plans")
+    @classmethod
+    def _own_names(cls, plans: dict[str, PlanConfig]) -> dict[str, PlanConfig]:
+        if {"", "default"} & plans.keys():
+            raise ValueError("a plan needs a name, and `default` is that of the exposure's own")
+        return plans
+
+
+class BacktestConfig(Section):
+    horizons: list[PositiveInt] = Field(default=[1, 2, 4])
+    """In checkpoints. Horizon 1 is always taken."""
+    start: NonNegativeInt | None = None
+    """The first step to take as a cutoff."""
 
 
 class BudgetConfig(Section):
@@ -131,6 +166,7 @@ class Config(Section):
     tokenizer: Location | None = None
     """By default the one in the first checkpoint, or else in the folder above it."""
     exposure: ConfigPath | None = None
+    """A table or a trainer_state.json. By default the checkpoints' own Trainer state, or the series' known schedule."""
     components: ComponentsConfig = ComponentsConfig()
     dictionary: DictionaryConfig = DictionaryConfig()
     prior: PriorConfig = PriorConfig()
@@ -139,6 +175,9 @@ class Config(Section):
     lineage: LineageConfig = LineageConfig()
     intervene: InterveneConfig = InterveneConfig()
     forecast: ForecastConfig = ForecastConfig()
+    backtest: BacktestConfig = BacktestConfig()
+    pilots: list[ConfigPath] = Field(default=[])
+    """Run folders of other training runs, for the forecaster to learn from."""
     budget: BudgetConfig = BudgetConfig()
     wandb: WandbConfig = WandbConfig()
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None

@@ -5,6 +5,10 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 
+def probe_domains(tokens: pd.DataFrame) -> list[str]:
+    return sorted(tokens["domain"].dropna().unique()) if "domain" in tokens else []
+
+
 def domain_shares(codes: csr_array, tokens: pd.DataFrame) -> pd.DataFrame:
     """[feature, domain]. Rates are compared, not counts, so the probe's own mix does not matter."""
     firing = (codes > 0).astype(np.float32)

@@ -18,10 +18,11 @@ class Exposure:
 
     table: pd.DataFrame
     """step; optionally tokens so far and learning_rate; and each domain's share."""
+    origin: str = "a table"
 
     @classmethod
     def of_steps_alone(cls) -> "Exposure":
-        return cls(pd.DataFrame({"step": [1.0]}))
+        return cls(pd.DataFrame({"step": [1.0]}), "steps alone")
 
     @property
     def domains(self) -> list[str]:
@@ -42,6 +43,36 @@ class Exposure:
         shares = self.table.reindex(columns=[domain.lower() for domain in domains], fill_value=0.0)
         clocks = [self._accumulate(steps, share) for share in shares.to_numpy().T]
         return np.reshape(clocks, (len(domains), len(steps))).T
+
+    def clocks(self, steps: Sequence[int], domains: Sequence[str]) -> pd.DataFrame:
+        """A row per step: the training done in all, and then that on each domain."""
+        return pd.DataFrame(np.c_[self.clock(steps), self.clock_by_domain(steps, domains)], steps, ["", *domains])
+
+    def changed(self, cutoff: int, change: "Exposure", probed: Sequence[str]) -> "Exposure":
+        """After the cutoff, the other table's columns replace this one's. `probed` are the probe's domains."""
+        known = [*self.domains, *map(str.lower, probed)]
+        if change.domains and not self.domains:
+            raise InputError("it gives a mix, but the mix so far is not known: give `exposure` a table with domains")
+        if unknown := [domain for domain in change.domains if domain not in known]:
+            raise InputError(f"there is no domain {unknown[0]!r}: the domains are {', '.join(sorted(set(known)))}")
+        if "learning_rate" in change.table and "learning_rate" not in self.table:
+            raise InputError("it gives a learning rate, but the rate so far is not known: give it in `exposure`")
+        steps = np.union1d(np.r_[self.table["step"], change.table["step"]], [max(cutoff, 1), cutoff + 1])
+        old, new, later = self._at_rows(steps), change._at_rows(steps), steps > cutoff
+        if change.domains:
+            old = old.assign(**{domain: 0.0 for domain in change.domains if domain not in old})
+            old.loc[later, self.domains] = 0.0
+        replaced = [column for column in new if column in old]
+        old.loc[later, replaced] = new.loc[later, replaced]
+        return Exposure(old.assign(tokens=old["tokens"].cumsum()) if "tokens" in old else old, self.origin)
+
+    def _at_rows(self, steps: np.ndarray) -> pd.DataFrame:
+        """The table cut at these steps, which include its own, with each row's own tokens in place of those so far."""
+        rows = self.table.iloc[np.searchsorted(self.table["step"], steps).clip(max=len(self.table) - 1)]
+        rows = rows.assign(step=steps).reset_index(drop=True)
+        if "tokens" in rows:
+            rows["tokens"] = np.diff(Exposure(self.table[["step", "tokens"]]).clock(steps.tolist()), prepend=0)
+        return rows
 
     def at(self, step: int) -> dict[str, float]:
         """All that the table says of the training up to a step."""
@@ -81,7 +112,7 @@ def read_exposure(path: Path) -> Exposure:
             f"{path}, row {row + 1}: {header[column]} is {cells.fillna('').iloc[row, column]!r}. Every column must "
             "hold plain numbers such as 0.25 or 1e-3, at least 0"
         )
-    exposure = Exposure(table[table["step"] > 0].sort_values("step", ignore_index=True))
+    exposure = Exposure(table[table["step"] > 0].sort_values("step", ignore_index=True), path.name)
     _check(exposure, path)
     return exposure
 

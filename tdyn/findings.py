@@ -5,12 +5,11 @@ import pandas as pd
 
 from tdyn.causal_findings import describe_interventions
 from tdyn.domains import domain_features
+from tdyn.forecast_findings import describe_forecasts
 from tdyn.results import Run
 
 _BIRTH_WAVES = 3
 _LEAST_FEATURES = 5
-_LEAST_SWITCHES = 50
-_TOO_FEW = "from last strength alone: the history has too few switches to learn more"
 
 
 def edges_by_domain(run: Run) -> pd.DataFrame:
@@ -32,11 +31,7 @@ def findings(run: Run) -> list[str]:
         sentences += _describe_lineage(run)
     if run.has("intervene"):
         sentences += describe_interventions(run)
-    if run.has("forecast"):
-        sentences.append(_describe_forecast(run))
-    if run.has("backtest"):
-        sentences.append(_describe_backtest(run))
-    return sentences
+    return sentences + describe_forecasts(run)
 
 
 def _describe_fit(run: Run) -> str:
@@ -105,26 +100,3 @@ def _describe_lineage(run: Run) -> list[str]:
             f"{events['recurs_seed'].mean():.0%} of the events"
         )
     return [*sentences, sentence + "."]
-
-
-def _describe_forecast(run: Run) -> str:
-    forecast = run.forecast
-    was, coming = run.forecast_strength >= forecast.attrs["threshold"], forecast.isel(step=0)
-    on, off = float((coming * ~was).sum()), float(((1 - coming) * was).sum())
-    basis = f"exposure in {forecast.attrs['exposure']}" if forecast.attrs["learned"] else _TOO_FEW
-    return (
-        f"From step {forecast.attrs['cutoff']} to {int(coming['step'])}, about {on:,.0f} edges are forecast to measure "
-        f"newly above the threshold, and {off:,.0f} newly below ({basis})."
-    )
-
-
-def _describe_backtest(run: Run) -> str:
-    score, predictions = run.scores.query("model == 'default'").iloc[0], run.predictions
-    switches = int((predictions["was"] != predictions["outcome"]).sum())
-    sentence = f"Backtested on {score['cutoffs']} cutoff(s) with {switches:,} switches, the forecast "
-    if switches < _LEAST_SWITCHES:
-        return sentence + "cannot be judged."
-    sentence += f"has a Brier skill of {score['skill_over_markov']:.2f} over the Markov chain"
-    if not predictions["learned"].any():
-        return sentence + f" ({_TOO_FEW})."
-    return sentence + f" and {score['skill_over_last_strength']:.2f} over last strength."

@@ -3,19 +3,26 @@
 from dataclasses import asdict
 from pathlib import Path
 
+import pandas as pd
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from scipy.sparse import save_npz
 
 from crosscoders import Fit, InputError, Settings, fit_source
 from crosscoders.fitting import Code
 from crosscoders.folds import EXCLUDED
+from crosscoders.gauge import Readings
+from crosscoders.strength import Strength
+from crosscoders.survey import reciprocal
 from crosscoders.workspace import GB
+from tdyn.code_view import CodeView
 from tdyn.config import Config
 from tdyn.digest import digest
-from tdyn.exposure import Exposure
 from tdyn.extract import extract, load_bases
+from tdyn.forecast.history import History
+from tdyn.histories import make_history, training_domains
 from tdyn.results import Run
+from tdyn.schedules import Schedule
 from tdyn.sources import Activations
 from tdyn.store import Store, write_json
 
@@ -32,24 +39,23 @@ def choose_settings(source: Activations, config: Config) -> Settings:
     return settings
 
 
-def code_inputs(source: Activations, config: Config, exposure: Exposure, count: int) -> dict[str, str]:
+def code_inputs(source: Activations, config: Config, schedule: Schedule, count: int) -> dict[str, str]:
     """What any result rests on that uses a code of the first `count` checkpoints."""
     steps = source.steps[:count]
-    if config.exposure and steps[-1] > (end := exposure.table["step"].iloc[-1]):
-        raise InputError(f"{config.exposure} ends at step {end:g}, before checkpoint {steps[-1]}")
+    schedule.as_of(count)  # refuses a table that ends too soon
     # By step, so that a checkpoint slipped in earlier counts as a change, and rows added to the plan do not.
-    pasts = {f"past of {step}": digest([steps[:end], exposure.at(step)]) for end, step in enumerate(steps)}
+    pasts = {f"past of {step}": digest([steps[:end], schedule.identity(end)]) for end, step in enumerate(steps)}
     dictionary = digest([asdict(choose_settings(source, config)), config.seed])
     return source.inputs(range(count)) | pasts | {"dictionary": dictionary}
 
 
-def fit_inputs(source: Activations, config: Config, exposure: Exposure) -> dict[str, str]:
+def fit_inputs(source: Activations, config: Config, schedule: Schedule) -> dict[str, str]:
     own = {"steps": digest(source.steps), "prior": digest(config.prior.model_dump())}
-    return code_inputs(source, config, exposure, len(source.steps)) | own
+    return code_inputs(source, config, schedule, len(source.steps)) | own
 
 
-def fit_series(source: Activations, config: Config, exposure: Exposure, store: Store) -> None:
-    inputs = fit_inputs(source, config, exposure)
+def fit_series(source: Activations, config: Config, schedule: Schedule, store: Store) -> None:
+    inputs, exposure = fit_inputs(source, config, schedule), schedule.as_of(len(source.steps))
     surveys = extract(source, store, len(source.steps))
     if store.reuse("fit", inputs):
         return
@@ -66,6 +72,7 @@ def fit_series(source: Activations, config: Config, exposure: Exposure, store: S
         )
         save_code(folder, source, fit.code)
         _save_fit(folder, source, fit, store)
+        exposure.clocks(source.steps, training_domains(source.table, exposure)).to_parquet(folder / "clocks.parquet")
         write_json(
             folder / "fit.json",
             {
@@ -75,6 +82,7 @@ def fit_series(source: Activations, config: Config, exposure: Exposure, store: S
                 "prior": asdict(fit.presence.prior)
                 | {name: getattr(fit.presence, name) for name in ("power", "warp", "overlap")},
                 "exposure": exposure.unit,
+                "exposure_source": exposure.origin,
                 "sinks": int((fit.code.folds != source.folds).sum()),
             },
         )
@@ -85,8 +93,20 @@ def save_code(folder: Path, source: Activations, code: Code) -> None:
     save_npz(folder / "codes.npz", code.values, compressed=False)
 
 
-def load_code(run: Run) -> Code:
-    return Code(run.code.values, torch.tensor(run.code.table["fold"].to_numpy()))
+def load_code(saved: CodeView) -> Code:
+    return Code(saved.values, torch.tensor(saved.table["fold"].to_numpy()))
+
+
+def load_history(run: Run) -> History:
+    """The whole series, as its fit measured it."""
+    code, folder = load_code(run.code), run.folder / "fit"
+    arrays = load_file(folder / "arrays.safetensors")
+    if "turn" not in arrays:
+        raise InputError("its fit is from before tdyn 0.3, and lacks the exposure: run `tdyn fit` on it again")
+    strength = Strength(arrays["strength"], arrays["strength_error"], torch.empty(0))
+    readings = Readings(strength, arrays["turn"], arrays["error"] * reciprocal(arrays["variance"]))
+    threshold, clocks = run.about["settings"]["threshold"], pd.read_parquet(folder / "clocks.parquet")
+    return make_history(run.layout, readings, threshold, code, run.code.table, clocks)
 
 
 def _save_fit(folder: Path, source: Activations, fit: Fit, store: Store) -> None:
@@ -94,6 +114,7 @@ def _save_fit(folder: Path, source: Activations, fit: Fit, store: Store) -> None
         "presence": fit.presence.probability,
         "strength": fit.strength.value,
         "strength_error": fit.strength.error,
+        "turn": fit.turn,
         "code_mean": fit.code_mean,
         "mean": fit.mean,
         "scale": fit.scale,

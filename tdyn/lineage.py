@@ -12,19 +12,19 @@ from crosscoders.lineage import STEPS_APART, recurring
 from crosscoders.matching import SAME_FEATURE, code_correlation
 from tdyn.config import Config
 from tdyn.digest import digest
-from tdyn.exposure import Exposure
 from tdyn.extract import extract
 from tdyn.fit import choose_settings, fit_inputs, load_code
 from tdyn.results import Run
+from tdyn.schedules import Schedule
 from tdyn.sources import Activations
 from tdyn.store import Store
 
 _THRESHOLD_FACTORS = {"recurs_half": 0.5, "recurs_double": 2.0}
 
 
-def trace_series(source: Activations, config: Config, exposure: Exposure, store: Store) -> None:
+def trace_series(source: Activations, config: Config, schedule: Schedule, store: Store) -> None:
     asked = {"lineage": digest(config.lineage.model_dump())}
-    inputs = fit_inputs(source, config, exposure) | store.fit_identity() | asked
+    inputs = fit_inputs(source, config, schedule) | store.fit_identity() | asked
     if store.reuse("lineage", inputs):
         return
     surveys, settings = extract(source, store, len(source.steps)), choose_settings(source, config)
@@ -33,9 +33,9 @@ def trace_series(source: Activations, config: Config, exposure: Exposure, store:
         return trace_source(source, surveys, code, settings.threshold, source.token_ids, source.workspace)
 
     with store.writing("lineage", inputs) as folder:
-        first, second = trace(load_code(Run(store.folder))), None
+        first, second = trace(load_code(Run(store.folder).code)), None
         if config.lineage.second_seed:
-            clock = torch.from_numpy(exposure.clock(source.steps))
+            clock = torch.from_numpy(schedule.as_of(len(source.steps)).clock(source.steps))
             second = trace(
                 learn_code(source, surveys, source.folds, clock, settings, config.seed + 1, source.workspace)
             )

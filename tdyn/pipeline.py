@@ -11,23 +11,27 @@ import xarray as xr
 
 from crosscoders import InputError, Workspace
 from crosscoders.workspace import GB, default_device, silently
-from tdyn.backtest import LEAST_CHECKPOINTS, backtest_series
+from tdyn.backtest import LEAST_CHECKPOINTS, backtest_series, choose_cutoffs
 from tdyn.cache import Cache
 from tdyn.config import Config, load_config
-from tdyn.cutoff import choose_targets, forecast_series
+from tdyn.cutoff import Study
 from tdyn.dictionary import checkpoint_dictionary
+from tdyn.domains import probe_domains
 from tdyn.experiments import Experiment, Method
-from tdyn.exposure import Exposure, read_exposure
 from tdyn.extract import extract
 from tdyn.fit import choose_settings, fit_inputs, fit_series
+from tdyn.forecasting import forecast_series
 from tdyn.intervene import intervene_series
 from tdyn.lineage import trace_series
+from tdyn.pilots import Pilot
 from tdyn.progress import ConsoleProgress, console
 from tdyn.report import write_report
 from tdyn.results import Run
+from tdyn.schedules import Schedule, read_given_exposure
 from tdyn.sources import Activations, FileActivations, ModelActivations
 from tdyn.store import Store, write_json
 from tdyn.summary import summarise
+from tdyn.targets import Question, pose_question
 from tdyn.task_config import Baseline, parse_task
 from tdyn.tasks import Task, choose_tasks, make_task
 from tdyn.tracking import log_run
@@ -46,7 +50,7 @@ class Pipeline:
             raise InputError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPU(s)")
         memory, folder = self.config.budget.memory, self._store.folder
         self._workspace = Workspace(device, memory, folder, self._progress if progress else silently)
-        self.exposure = read_exposure(self.config.exposure) if self.config.exposure else Exposure.of_steps_alone()
+        self._exposure = read_given_exposure(self.config.exposure) if self.config.exposure else None
 
     @cached_property
     def source(self) -> Activations:
@@ -54,11 +58,24 @@ class Pipeline:
             return FileActivations(self.config.activations, self.config.seed, self._workspace)
         cache = Cache(self._store.folder / "cache", self.config.budget.disk * GB)
         source = ModelActivations(self.config, cache, self._workspace)
-        if self.exposure.domains and "domain" in source.table:
-            for domain in source.table["domain"].cat.categories:
-                if domain.lower() not in self.exposure.domains:
+        if self._exposure and self._exposure.domains:
+            for domain in probe_domains(source.table):
+                if domain.lower() not in self._exposure.domains:
                     console.print(f"The exposure table has no column {domain!r}, so that domain counts as untrained.")
         return source
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(self._exposure, self.source.checkpoints)
+
+    @cached_property
+    def _study(self) -> Study:
+        pilots = [Pilot.open(folder) for folder in dict.fromkeys(self.config.pilots)]
+        return Study(self.source, self.config, self._schedule, self._store, pilots)
+
+    @cached_property
+    def _question(self) -> Question:
+        return pose_question(self.source.steps, self.config.forecast, self._schedule, probe_domains(self.source.table))
 
     @property
     def _models(self) -> ModelActivations:
@@ -105,7 +122,7 @@ class Pipeline:
     def lineage(self) -> Run:
         with self._stage():
             self._fit()
-            trace_series(self.source, self.config, self.exposure, self._store)
+            trace_series(self.source, self.config, self._schedule, self._store)
         return self._open()
 
     def intervene(self) -> Run:
@@ -114,15 +131,18 @@ class Pipeline:
         return self._open()
 
     def forecast(self) -> Run:
+        """Store a forecast, and score the earlier ones whose checkpoints have arrived."""
+        study, question = self._study, self._question
         with self._stage():
-            forecast_series(self.source, self.config, self.exposure, self._store)
+            forecast_series(study, question)
         return self._open()
 
     def backtest(self) -> Run:
         """Every cutoff."""
+        study, cutoffs = self._study, choose_cutoffs(self.source.steps, self.config.backtest.start, few=None)
         with self._stage():
             self._fit()
-            backtest_series(self.source, self.config, self.exposure, self._store, few=None)
+            backtest_series(study, cutoffs)
         return self._open()
 
     def report(self) -> Run:
@@ -134,19 +154,22 @@ class Pipeline:
     def run(self) -> Run:
         """Every stage that the input allows, with a backtest of a few cutoffs."""
         config, steps = self.config, self.source.steps
-        forecasts = len(steps) > 1 or config.forecast.until is not None or config.forecast.steps is not None
-        if forecasts:
-            choose_targets(steps, config.forecast)
+        wanted = config.forecast
+        # Bad input should fail before the long stages.
+        study, asked = self._study, wanted.until is not None or wanted.steps or wanted.plans
+        question = self._question if asked or len(steps) > 1 else None
+        few = wanted.cutoffs if len(steps) >= LEAST_CHECKPOINTS else 0
+        cutoffs = choose_cutoffs(steps, config.backtest.start, few) if few else []
         with self._stage(publish=True):
             if config.series and config.tasks != []:
                 self._intervene()
             else:
                 self._fit()
-            trace_series(self.source, config, self.exposure, self._store)
-            if forecasts:
-                forecast_series(self.source, config, self.exposure, self._store)
-            if len(steps) >= LEAST_CHECKPOINTS and config.forecast.cutoffs:
-                backtest_series(self.source, config, self.exposure, self._store, few=config.forecast.cutoffs)
+            trace_series(self.source, config, self._schedule, self._store)
+            if question:
+                forecast_series(study, question)
+            if cutoffs:
+                backtest_series(study, cutoffs)
         return self._open()
 
     @contextmanager
@@ -181,11 +204,11 @@ class Pipeline:
         return xr.concat(effects, "step")
 
     def _fit(self) -> None:
-        fit_series(self.source, self.config, self.exposure, self._store)
+        fit_series(self.source, self.config, self._schedule, self._store)
 
     def _intervene(self) -> None:
         if not self._tasks:
             raise InputError("`tasks` is empty, so there is nothing to intervene on")
         self._fit()
-        inputs = fit_inputs(self.source, self.config, self.exposure)
+        inputs = fit_inputs(self.source, self.config, self._schedule)
         intervene_series(self._models, self.config, self._tasks, self._store, inputs)

@@ -75,9 +75,9 @@ def component_effects(run: Run, task: str, count: int = 6) -> go.Figure:
 
 
 def calibration(run: Run) -> go.Figure:
-    predictions = run.predictions
+    predictions = run.predictions.query("horizon == 1")
     traces = [go.Scatter(x=[0, 1], y=[0, 1], mode="lines", line={"color": "#bbb", "dash": "dot"}, name="perfect")]
     for column, name in ("probability", "default"), ("last_strength", "last strength"):
         bins = predictions.groupby(predictions[column] * _CALIBRATION_BINS // 1)[[column, "outcome"]].mean()
         traces.append(go.Scatter(x=bins[column], y=bins["outcome"], mode="lines+markers", name=name))
-    return _figure(traces, "Calibration of the backtest", "forecast probability", "share present")
+    return _figure(traces, "Calibration, one checkpoint ahead", "forecast probability", "share present")

@@ -6,6 +6,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tdyn.results import Run
+from tdyn.scoring import PLAN_PREFIX
 from tdyn.store import write_text
 
 _FEATURES_SHOWN, _CONTEXTS_SHOWN, _EDGES_SHOWN, _EVENTS_SHOWN = 12, 4, 5, 6
@@ -44,6 +45,7 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
         },
         edges=[edge | {"contexts": _contexts(run, edge["feature"], 1)} for edge in edges],
         events=_latest_events(run) if run.has("lineage") else [],
+        plan_models=[column for column in run.outcomes if column.startswith(PLAN_PREFIX)],
         features=_most_changed(run),
     )
     write_text(run.folder / "report.html", page)

@@ -21,7 +21,7 @@ from crosscoders import InputError
 
 FORMAT = 1
 _OWN_NAMES = (
-    *("extract", "fit", "lineage", "intervene", "forecast", "backtest", "cache", "partial", "wandb"),
+    *("extract", "fit", "lineage", "intervene", "forecast", "outcomes", "backtest", "cache", "partial", "wandb"),
     *("summary.json", "report.html"),
 )
 
@@ -88,10 +88,10 @@ class Store:
         record = self.record("fit")
         return {"fit": record["id"] if record else ""}
 
-    def reuse(self, name: str, inputs: Mapping[str, str]) -> bool:
+    def reuse(self, name: str, inputs: Mapping[str, str], any_version: bool = False) -> bool:
         """Whether the piece was already made from these inputs. If so, it becomes current."""
         record = self.record(name)
-        if record is None or (record["inputs"], record["tdyn"]) != (inputs, version("tdyn")):
+        if record is None or record["inputs"] != inputs or not (any_version or record["tdyn"] == version("tdyn")):
             return False
         self._declare(inputs)
         return True
@@ -108,7 +108,7 @@ class Store:
             record["id"] = uuid.uuid4().hex
             write_json(partial / "new" / "record.json", record)
             target = self.folder / name
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             if target.exists():
                 os.replace(target, partial / "old")
             os.replace(partial / "new", target)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import pandas as pd
+
 from tdyn.findings import findings
 from tdyn.results import Run
 
@@ -28,6 +30,17 @@ def summarise(run: Run) -> dict[str, Any]:
         summary["audit"] = run.audit.to_dict("records")
         final = run.losses.drop_duplicates("task", keep="last").dropna(subset="recovered")
         summary["loss_recovered"] = final.set_index("task")["recovered"].to_dict()
+    if run.has("forecast"):
+        summary |= {"forecast": run.forecast.attrs, "plans": _records(run.plan_comparison)}
+    if len(run.outcomes):
+        summary["outcome_scores"] = _records(run.outcome_scores)
     if run.has("backtest"):
-        summary["scores"] = run.scores.to_dict("records")
+        summary |= {
+            name: _records(getattr(run, name)) for name in ("scores", "case_scores", "input_gains", "novelty_scores")
+        }
     return summary | {"findings": findings(run), "seconds": run.seconds}
+
+
+def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """JSON has no NaN."""
+    return table.astype(object).where(table.notna(), None).to_dict("records")

@@ -8,7 +8,7 @@ import torch
 
 import crosscoders
 from crosscoders import Workspace
-from crosscoders.fitting import measure_strengths
+from crosscoders.gauge import Gauge
 from crosscoders.planted import plant, score_recovery
 from crosscoders.presence import infer_presence
 from crosscoders.source import TensorSource
@@ -40,7 +40,7 @@ def test_planted_fits_agree(memory):
 
     source = TensorSource(planted.checkpoints)
     surveys = dict(enumerate(survey_source(source, cpu.code.folds, 10)))
-    strength = measure_strengths(source, surveys, cpu.code, workspace)
+    strength = Gauge(source, cpu.code, workspace).read(surveys).strength
     torch.testing.assert_close(strength.value, cpu.strength.value, atol=1e-4, rtol=1e-3)
     generator = torch.Generator().manual_seed(0)
     presence = infer_presence(strength, 1 / 8, source.layout, torch.arange(10.0), True, generator, CUDA)

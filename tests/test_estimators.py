@@ -9,8 +9,9 @@ from scipy.sparse import csr_array
 
 from crosscoders.decoders import Regression
 from crosscoders.duplicates import merge_duplicates
-from crosscoders.fitting import Code, measure_strengths
+from crosscoders.fitting import Code
 from crosscoders.folds import FOLDS, HELD_OUT, assign_folds, is_training
+from crosscoders.gauge import Gauge
 from crosscoders.moments import FoldedCode
 from crosscoders.readout import fit_readout
 from crosscoders.source import TensorSource
@@ -31,7 +32,7 @@ def problem(seed, tokens=5000, signal=1.0, rate=0.2):
 
 def strength_of(seed, **options):
     codes, _, source, found, folds = problem(seed, **options)
-    return measure_strengths(source, {0: found}, Code(csr_array(codes.numpy()), folds), CPU)
+    return Gauge(source, Code(csr_array(codes.numpy()), folds), CPU).read({0: found}).strength
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)

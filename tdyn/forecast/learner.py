@@ -1,0 +1,81 @@
+"""The default model: the pace says how far levels will move, and a network which edges move most, and which way."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from scipy.special import expit
+
+from tdyn.forecast.history import SURE, THRESHOLD_LEVEL, TRANSITIONS, History, Plan
+from tdyn.forecast.inputs import describe
+from tdyn.forecast.network import Network
+from tdyn.forecast.pace import Pace
+
+_LEAST_TRANSITIONS, _LEAST_STAKE = 3, 150
+_ROWS, _PILOT_TRANSITIONS = 120_000, 24
+_FADING = 0.7
+"""A transition counts this much less than the next."""
+_PILOT_WEIGHT = 2.0
+"""All pilots together count as this many of the latest transition."""
+_QUIET_DOUBT, _SHOCK_DOUBT = 0.4, 1.0
+"""Standard deviations of the log of each part of the coming variance."""
+_UNSEEN_RISE, _UNSEEN_RISE_PER_LEVEL = 0.4, 1.2
+"""A change that the code has not seen lands on the widely held features, which the history cannot show. Per unit of
+variance, a level rises by the first, and by the second for each unit of its feature's mean level above the usual."""
+_QUADRATURE = (-(3**0.5), 1 / 6), (0, 2 / 3), (3**0.5, 1 / 6)
+
+
+class Learner:
+    """It learns from transitions that span `gap` checkpoints, and serves any plan."""
+
+    def __init__(self, history: History, gap: int, pilots: Sequence[History] = (), seed: int = 0) -> None:
+        self.history, self._seed = history, seed
+        paces = [Pace(pilot, pilot.gap(gap)) for pilot in pilots]
+        self.pace = Pace(history, gap, paces)
+        own = _transitions(self.pace, gap)[-TRANSITIONS:]
+        self._lessons = [(history, self.pace, pair, _FADING ** (len(history) - 1 - pair[1])) for pair in own]
+        for pilot, pace in zip(pilots, paces, strict=True):
+            pairs = _transitions(pace, pilot.gap(gap))
+            pairs = pairs[:: -(-len(pairs) // _PILOT_TRANSITIONS) or 1]
+            self._lessons += [(pilot, pace, pair, _PILOT_WEIGHT / len(pilots) / len(pairs)) for pair in pairs]
+
+    @property
+    def can_learn(self) -> bool:
+        stake = sum(history.stake[origin].sum() for history, _, (origin, _), _ in self._lessons)
+        return bool(self.pace.measured and len(self._lessons) >= _LEAST_TRANSITIONS and stake >= _LEAST_STAKE)
+
+    @cached_property
+    def _network(self) -> Network:
+        rng, total = np.random.default_rng(self._seed), sum(lesson[-1] for lesson in self._lessons)
+        inputs, changes = [], []
+        for history, pace, (origin, end), weight in self._lessons:
+            stake, (quiet, shock) = history.stake[origin].astype(float), pace.past(origin, end)
+            drawn = rng.choice(stake.size, int(_ROWS * weight / total), p=stake.ravel() / stake.sum())
+            edges = np.unravel_index(drawn, stake.shape)
+            inputs.append(np.stack([each[edges] for each in describe(history, origin, quiet, shock)], axis=1))
+            changes.append(((history.level[end] - history.level[origin]) / np.sqrt(quiet + shock))[edges])
+        return Network.learn(np.concatenate(inputs), np.concatenate(changes, dtype=np.float32), self._seed)
+
+    def change(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+        """[component, feature]: the centre of the coming change over its width, and that width over the pace."""
+        inputs = describe(self.history, len(self.history) - 1, *self.pace.coming(plan))
+        rows = (np.stack(component, axis=1) for component in zip(*inputs, strict=True))
+        centres, widths = zip(*map(self._network, rows), strict=True)
+        return np.stack(centres), np.stack(widths)
+
+    def probability(self, plan: Plan) -> np.ndarray:
+        (quiet, shock), (centre, width) = self.pace.coming(plan), self.change(plan)
+        above, probability = self.history.level[-1] - THRESHOLD_LEVEL, np.zeros(centre.shape)
+        mean_level = self.history.level[-1].mean(0)
+        usual = np.average(mean_level, weights=self.history.stake[-1].sum(0) + 1e-9)
+        rise = _UNSEEN_RISE + _UNSEEN_RISE_PER_LEVEL * (mean_level - usual)
+        for place, weight in _QUADRATURE:
+            variance = quiet * np.exp(place * _QUIET_DOUBT) + shock * np.exp(place * _SHOCK_DOUBT)
+            probability += weight * expit(
+                (above + rise * np.log1p(variance)) / (width * np.sqrt(variance + 1e-18)) + centre
+            )
+        return probability.clip(SURE, 1 - SURE)
+
+
+def _transitions(pace: Pace, gap: int) -> list[tuple[int, int]]:
+    return sorted(pair for pair in pace.measured if pair[1] - pair[0] == gap)

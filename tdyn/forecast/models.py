@@ -1,0 +1,74 @@
+"""Every model, side by side, for one cutoff."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from crosscoders.outlook import Outlook
+from tdyn.forecast import baselines
+from tdyn.forecast.history import SURE, History, Plan, window
+from tdyn.forecast.learner import Learner
+from tdyn.forecast.novelty import expected_novelty
+
+BASELINES = {
+    each.__name__: each
+    for each in (
+        baselines.base_rate,
+        baselines.copy_last,
+        baselines.markov,
+        baselines.mask_history,
+        baselines.last_strength,
+    )
+}
+
+
+class Forecaster:
+    """Each forecast is [component, feature], and depends on no other that was asked for."""
+
+    def __init__(self, history: History, pilots: Sequence[History] = (), hierarchy: bool = True, seed: int = 0) -> None:
+        self.history, self._pilots, self._hierarchy, self._seed = history, pilots, hierarchy, seed
+        self._learners: dict[int, Learner] = {}
+
+    def of(self, history: History) -> "Forecaster":
+        """The same in all else."""
+        return Forecaster(history, self._pilots, self._hierarchy, self._seed)
+
+    def _learner(self, horizon: int) -> Learner:
+        gap = self.history.gap(horizon)
+        if gap not in self._learners:
+            self._learners[gap] = Learner(self.history.latest(window(gap)), gap, self._pilots, self._seed)
+        return self._learners[gap]
+
+    def learned(self, plan: Plan) -> bool:
+        """Whether the history and the pilots are enough for the default model. If not, it is the prior's."""
+        return self._learner(plan.horizon).can_learn
+
+    def default(self, plan: Plan) -> np.ndarray:
+        return self._learner(plan.horizon).probability(plan) if self.learned(plan) else self.prior(plan)
+
+    def novelty(self, plan: Plan) -> np.ndarray:
+        return expected_novelty(self._learner(plan.horizon), plan)
+
+    @cached_property
+    def _outlook(self) -> Outlook:
+        recent = self.history.latest(window(1))
+        value, error, clock = (torch.from_numpy(each) for each in (recent.strength, recent.error, recent.clock))
+        return Outlook(value, error, recent.layout, clock, self._hierarchy, self._seed)
+
+    def prior(self, plan: Plan) -> np.ndarray:
+        return self._outlook.presence(float(plan.clock)).double().numpy().clip(SURE, 1 - SURE)
+
+    @cached_property
+    def _unexposed(self) -> "Forecaster":
+        pilots = [pilot.without_exposure() for pilot in self._pilots]
+        return Forecaster(self.history.without_exposure(), pilots, self._hierarchy, self._seed)
+
+    def strength_history(self, plan: Plan) -> np.ndarray:
+        """The default model, told nothing of exposure."""
+        blind = self._unexposed
+        return blind.default(Plan(plan.horizon, blind.history.clock[-1] + plan.horizon, np.zeros(0)))
+
+    def baselines(self, plan: Plan) -> dict[str, np.ndarray]:
+        return {name: model(self.history, plan.horizon) for name, model in BASELINES.items()}

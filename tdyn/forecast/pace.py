@@ -1,0 +1,134 @@
+"""How far strengths will move: a small state-space model of the variance of their change, driven by exposure.
+
+    variance = quiet + shock
+    log quiet = level + β log(Δ / clock) + trend · log clock, with a level that drifts between checkpoints
+    shock = what a change of mix adds: most for the features of a domain that arrives, and some for all
+
+Its few parameters have priors, so that a plan can hold a change of a kind that the history has not seen.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from tdyn.forecast.history import History, Plan
+
+# β, trend, and the logs of: a rising domain's own shock, a falling one's, and what each spills on all features.
+_PRIOR_MEAN = np.array([0.75, 0.0, *np.log([0.2, 0.05, 0.15, 0.02])])
+_PRIOR_SPREAD = np.array([0.15, 0.5, 1.0, 1.0, 1.0, 1.0])
+_DRIFT, _NOISE = 0.3, 0.15
+"""Standard deviations of log variance: the level's, per checkpoint, and one transition's about it."""
+_LEAST_SHARE = 0.01
+"""A domain's share of the mix counts as nearly none below this."""
+_SETTLING = 0.1
+"""The share of an interval's training by which half of a shock has come."""
+_MOST_VARIANCE = 2.0
+_CHANGE_OF_MIX = 0.05
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The training between a checkpoint and a later one."""
+
+    amount: float
+    clock: float
+    """At its middle."""
+    shocks: np.ndarray
+    """[4, domain]: how much each domain rises and falls, and the same for the mix as a whole."""
+
+    moved: float
+    """The share of the mix that is not as in the interval before."""
+
+    @classmethod
+    def of(cls, history: History, origin: int, plan: Plan) -> "Stretch":
+        clock, by_domain = history.clock, history.clock_by_domain
+        amount = max(plan.clock - clock[origin], 0)
+        shocks, moved = np.zeros((4, by_domain.shape[1])), 0.0
+        earlier = np.flatnonzero(clock[:origin] < clock[origin])
+        if amount and len(earlier):
+            before = clock[origin] - clock[earlier[-1]]
+            old = (by_domain[origin] - by_domain[earlier[-1]]) / before
+            new = (plan.clock_by_domain - by_domain[origin]) / amount
+            change = (new - old) / (new + old + _LEAST_SHARE)
+            shocks[0], shocks[1] = change.clip(0) ** 2, change.clip(None, 0) ** 2
+            shocks[2], shocks[3] = shocks[0] @ new, shocks[1] @ old
+            moved = np.abs(new - old).sum() / 2
+            shocks *= amount / (amount + _SETTLING * before)
+        return cls(amount, clock[origin] + amount / 2, shocks, moved)
+
+
+def changes_mix(history: History, plan: Plan) -> bool:
+    return bool(Stretch.of(history, len(history) - 1, plan).moved >= _CHANGE_OF_MIX)
+
+
+class Pace:
+    """Variance is the square of the mean absolute change, which a few wild edges cannot sway."""
+
+    parameters: np.ndarray
+
+    def __init__(self, history: History, gap: int = 1, pilots: Sequence["Pace"] = ()) -> None:
+        self._history = history
+        self._prior = np.mean([pilot.parameters for pilot in pilots], axis=0) if pilots else _PRIOR_MEAN
+        self.measured: dict[tuple[int, int], float] = {}
+        """By (origin, end), for the transitions in which there was training and something moved."""
+        shares = history.domain_shares
+        groups = shares[:, shares.any(0)] ** 2 if shares.any() else np.ones((len(shares), 1))
+        by_group = []
+        for origin, end in ((int(each), int(each + n)) for n in {1, gap} for each in history.origins(n)):
+            change = (np.abs(history.level[end] - history.level[origin]) * history.stake[origin]).sum(0, dtype=float)
+            stake = history.stake[origin].sum(0, dtype=float)
+            if change.any() and history.clock[end] > history.clock[origin]:
+                self.measured[origin, end] = float(change.sum() / stake.sum()) ** 2
+                # Each group is shrunk to the whole by one edge's worth, so that an empty one says nothing.
+                by_group.append(((change @ groups + change.sum() / stake.sum()) / (stake @ groups + 1)) ** 2)
+        self._group_shares = groups.T @ shares / groups.sum(0).clip(1e-9)[:, None]
+        self.parameters, self._levels = self._prior, np.zeros(1)
+        if by_group:
+            self._fit(np.log(by_group))
+
+    def _stretch(self, origin: int, end: int) -> Stretch:
+        return Stretch.of(self._history, origin, self._history.plan_between(origin, end))
+
+    def _quiet(self, parameters: np.ndarray, level: float, stretch: Stretch) -> float:
+        if not stretch.amount:
+            return 0.0
+        clock = stretch.clock / max(self._history.clock[-1], stretch.amount * 1e-9)
+        return np.exp(level) * (stretch.amount / stretch.clock) ** parameters[0] * clock ** parameters[1]
+
+    def _fit(self, observed: np.ndarray) -> None:
+        stretches = [self._stretch(*pair) for pair in self.measured]
+        groups, known = observed.shape[1], len(_PRIOR_MEAN)
+
+        def residuals(unknowns: np.ndarray) -> np.ndarray:
+            parameters, own, levels = np.split(unknowns, [known, known + groups])
+            misses = []
+            for (origin, end), stretch, seen in zip(self.measured, stretches, observed, strict=True):
+                quiet = self._quiet(parameters, levels[origin:end].mean(), stretch)
+                miss = seen - own - np.log(quiet + self._group_shares @ (np.exp(parameters[2:]) @ stretch.shocks))
+                # Heavy tails: a burst that the plan does not explain should not be expected again.
+                shared = np.arcsinh(miss.mean() / _NOISE)
+                misses += [[shared], np.arcsinh((miss - miss.mean()) / (3 * _NOISE))]
+            priors = (parameters - self._prior) / _PRIOR_SPREAD, own, [100 * own.mean()], np.diff(levels) / _DRIFT
+            return np.concatenate([*misses, *priors])
+
+        start = observed[-1].mean() - np.log(self._quiet(self._prior, 0, stretches[-1]))
+        first = np.concatenate([self._prior, np.zeros(groups), np.full(len(self._history) - 1, start)])
+        best = least_squares(residuals, first, ftol=1e-5).x
+        self.parameters, self._levels = best[:known], best[known + groups :]
+
+    def _parts(self, level: float, stretch: Stretch) -> tuple[float, np.ndarray]:
+        shock = self._history.domain_shares @ (np.exp(self.parameters[2:]) @ stretch.shocks)
+        return self._quiet(self.parameters, level, stretch), shock
+
+    def coming(self, plan: Plan) -> tuple[float, np.ndarray]:
+        """The quiet variance from the cutoff to the plan's end, and each feature's shock."""
+        quiet, shock = self._parts(self._levels[-1], Stretch.of(self._history, len(self._history) - 1, plan))
+        return min(quiet, _MOST_VARIANCE), shock.clip(None, _MOST_VARIANCE)
+
+    def past(self, origin: int, end: int) -> tuple[float, np.ndarray]:
+        """The same for a measured transition, scaled to what was measured."""
+        quiet, shock = self._parts(self._levels[origin:end].mean(), self._stretch(origin, end))
+        fitted = np.average(np.sqrt(quiet + shock), weights=self._history.stake[origin].sum(0)) ** 2
+        return quiet * self.measured[origin, end] / fitted, shock * self.measured[origin, end] / fitted
