@@ -19,7 +19,9 @@ def random_walk(history: History, ahead: int, seed: list[int]) -> tuple[History,
     steps = np.random.default_rng(seed).standard_normal((len(history) + ahead, *recent.level.shape[1:]), np.float32)
     strength = np.exp(history.level[-1] + np.float32(size) * steps.cumsum(0)) - np.float32(FLOOR)
     past = strength[: len(history)]
-    return replace(history, strength=past, error=0.1 * (past + FLOOR), turn=np.zeros_like(past)), strength[-1]
+    return replace(
+        history, strength=past, error=0.1 * (past + FLOOR), turn=np.zeros_like(past), in_sample=False
+    ), strength[-1]
 
 
 def on_half(history: History, half_gap: np.ndarray) -> History:

@@ -56,6 +56,8 @@ class History:
     """[step]: the training done so far."""
     clock_by_domain: np.ndarray
     """[step, domain]"""
+    in_sample: bool = True
+    """Whether the strengths come from a code that was fitted to these very checkpoints."""
 
     def __len__(self) -> int:
         return len(self.strength)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import stdtr
 
 from tdyn.forecast.history import SURE, THRESHOLD_LEVEL, TRANSITIONS, History, Plan
 from tdyn.forecast.inputs import describe
@@ -22,6 +22,8 @@ _QUIET_DOUBT, _SHOCK_DOUBT = 0.4, 1.0
 _UNSEEN_RISE, _UNSEEN_RISE_PER_LEVEL = 0.4, 1.2
 """A change that the code has not seen lands on the widely held features, which the history cannot show. Per unit of
 variance, a level rises by the first, and by the second for each unit of its feature's mean level above the usual."""
+_TAIL_DEGREES, _TAIL_SCALE = 4, 1.42
+"""A Student's t with the logistic's middle. The future holds more surprises than a history of known pace."""
 _QUADRATURE = (-(3**0.5), 1 / 6), (0, 2 / 3), (3**0.5, 1 / 6)
 
 
@@ -29,7 +31,7 @@ class Learner:
     """It learns from transitions that span `gap` checkpoints, and serves any plan."""
 
     def __init__(self, history: History, gap: int, pilots: Sequence[History] = (), seed: int = 0) -> None:
-        self.history, self._seed = history, seed
+        self.history, self._gap, self._seed = history, gap, seed
         paces = [Pace(pilot, pilot.gap(gap)) for pilot in pilots]
         self.pace = Pace(history, gap, paces)
         own = _transitions(self.pace, gap)[-TRANSITIONS:]
@@ -64,16 +66,18 @@ class Learner:
         return np.stack(centres), np.stack(widths)
 
     def probability(self, plan: Plan) -> np.ndarray:
-        (quiet, shock), (centre, width) = self.pace.coming(plan), self.change(plan)
-        above, probability = self.history.level[-1] - THRESHOLD_LEVEL, np.zeros(centre.shape)
-        mean_level = self.history.level[-1].mean(0)
-        usual = np.average(mean_level, weights=self.history.stake[-1].sum(0) + 1e-9)
-        rise = _UNSEEN_RISE + _UNSEEN_RISE_PER_LEVEL * (mean_level - usual)
+        history, (quiet, shock), (centre, width) = self.history, self.pace.coming(plan), self.change(plan)
+        # Beyond the transitions that it was learned from, a trend is trusted less.
+        centre = centre * (1 + min(self._gap / plan.horizon, 1)) / 2
+        mean_level = history.level[-1].mean(0)
+        usual = np.average(mean_level, weights=history.stake[-1].sum(0) + 1e-9)
+        rise = (_UNSEEN_RISE + _UNSEEN_RISE_PER_LEVEL * (mean_level - usual)) * history.in_sample
+        probability = np.zeros(centre.shape)
         for place, weight in _QUADRATURE:
             variance = quiet * np.exp(place * _QUIET_DOUBT) + shock * np.exp(place * _SHOCK_DOUBT)
-            probability += weight * expit(
-                (above + rise * np.log1p(variance)) / (width * np.sqrt(variance + 1e-18)) + centre
-            )
+            above = history.level[-1] - THRESHOLD_LEVEL + rise * np.log1p(variance)
+            widths_above = above / (width * np.sqrt(variance + 1e-18)) + centre
+            probability += weight * stdtr(_TAIL_DEGREES, widths_above / _TAIL_SCALE)
         return probability.clip(SURE, 1 - SURE)
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-_MEMBERS, _HIDDEN, _BATCH, _STEPS = 3, 32, 256, 500
-_RATE, _DECAY_HIDDEN, _DECAY_LINEAR = 0.01, 4.0, 1.0
+_MEMBERS, _HIDDEN, _BATCH, _STEPS = 3, 32, 256, 300
+_RATE, _DECAY_HIDDEN, _DECAY_LINEAR = 0.01, 6.0, 1.0
 _USUAL_LOG_WIDTH = -0.35
 """Of a logistic distribution whose mean absolute value is 1."""
 _WILDEST_INPUT, _WILDEST_CHANGE = 5, 12
