@@ -22,19 +22,20 @@ from tdyn.forecast.models import Forecaster
 from tdyn.forecast.pace import changes_mix
 from tdyn.outcomes import Ledger, observe
 from tdyn.results import Run
+from tdyn.store import write_json
 
 LEAST_CHECKPOINTS = 3
 
 
 def choose_cutoffs(steps: list[int], start: int | None, few: int | None) -> list[int]:
-    """Indices: every cutoff from the step `start` on, or a `few` spread over the later half of them."""
+    """Indices: every cutoff from the step `start` on and the early one, or a `few` spread over the later half."""
     if len(steps) < LEAST_CHECKPOINTS:
         raise InputError(f"a backtest needs {LEAST_CHECKPOINTS} checkpoints, and there are {len(steps)}")
     cutoffs = [index for index in range(1, len(steps) - 1) if steps[index] >= (start or 0)]
     if not cutoffs:
         raise InputError(f"backtest.start is {start}, after the last cutoff that has an outcome ({steps[-2]})")
     if few is None:
-        return cutoffs
+        return sorted({early_cutoff(steps), *cutoffs})
     later = cutoffs[-max(few, len(cutoffs) // 2) :]
     return [later[index] for index in spread_evenly(len(later), few)]
 
@@ -55,6 +56,7 @@ def backtest_series(study: Study, cutoffs: Sequence[int]) -> None:
         with store.writing(pieces[index], inputs) as folder:
             for name, table in _predict_and_observe(study, surveys, index, full_code).items():
                 table.to_parquet(folder / f"{name}.parquet")
+    write_json(store.folder / "backtest" / "backtest.json", {"start": study.config.backtest.start or 0})
 
 
 def _predict_and_observe(

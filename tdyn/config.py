@@ -119,7 +119,7 @@ class PlanConfig(Section):
 
 class ForecastConfig(Section):
     until: NonNegativeInt | None = None
-    """Nothing after this step is read. By default the last checkpoint."""
+    """The forecast reads nothing after this step. By default the last checkpoint."""
     steps: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
     """By default one interval on."""
     plans: dict[str, PlanConfig] = Field(default={})

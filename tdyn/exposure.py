@@ -57,6 +57,9 @@ class Exposure:
             raise InputError(f"there is no domain {unknown[0]!r}: the domains are {', '.join(sorted(set(known)))}")
         if "learning_rate" in change.table and "learning_rate" not in self.table:
             raise InputError("it gives a learning rate, but the rate so far is not known: give it in `exposure`")
+        if not change.domains and self.unit != change.unit:
+            raise InputError(f"it gives {change.unit}, which changes nothing: training is measured in {self.unit}")
+        change = change._going_on_from(self, cutoff)
         steps = np.union1d(np.r_[self.table["step"], change.table["step"]], [max(cutoff, 1), cutoff + 1])
         old, new, later = self._at_rows(steps), change._at_rows(steps), steps > cutoff
         if change.domains:
@@ -66,12 +69,24 @@ class Exposure:
         old.loc[later, replaced] = new.loc[later, replaced]
         return Exposure(old.assign(tokens=old["tokens"].cumsum()) if "tokens" in old else old, self.origin)
 
+    def _going_on_from(self, past: "Exposure", cutoff: int) -> "Exposure":
+        """A table of tokens so far that starts after the cutoff needs a row for the cutoff."""
+        if not ("tokens" in self.table and "tokens" in past.table and 0 < cutoff < self.table["step"].iloc[0]):
+            return self
+        so_far = past._tokens([cutoff])[0]
+        if self.table["tokens"].iloc[0] < so_far:
+            raise InputError(f"its tokens must count from the start of training, and the cutoff has {so_far:,.0f}")
+        return Exposure(pd.concat([self.table[:1].assign(step=cutoff, tokens=so_far), self.table], ignore_index=True))
+
+    def _tokens(self, steps: Sequence[int]) -> np.ndarray:
+        return Exposure(self.table[["step", "tokens"]]).clock(steps)
+
     def _at_rows(self, steps: np.ndarray) -> pd.DataFrame:
         """The table cut at these steps, which include its own, with each row's own tokens in place of those so far."""
         rows = self.table.iloc[np.searchsorted(self.table["step"], steps).clip(max=len(self.table) - 1)]
         rows = rows.assign(step=steps).reset_index(drop=True)
         if "tokens" in rows:
-            rows["tokens"] = np.diff(Exposure(self.table[["step", "tokens"]]).clock(steps.tolist()), prepend=0)
+            rows["tokens"] = np.diff(self._tokens(steps.tolist()), prepend=0)
         return rows
 
     def at(self, step: int) -> dict[str, float]:

@@ -1,5 +1,7 @@
 """The extract stage: run each checkpoint once, survey it, and cache what the disk budget allows."""
 
+from collections.abc import Sequence
+
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -14,7 +16,15 @@ def _piece(source: Activations, index: int) -> str:
 
 def extract(source: Activations, store: Store, count: int) -> list[Survey]:
     """Survey the first `count` checkpoints, where that is not already done."""
-    missing = [index for index in range(count) if not store.reuse(_piece(source, index), source.inputs([index]))]
+    return extract_each(source, store, range(count))
+
+
+def extracted_steps(source: Activations, store: Store) -> list[int]:
+    return [step for index, step in enumerate(source.steps) if store.record(_piece(source, index))]
+
+
+def extract_each(source: Activations, store: Store, indices: Sequence[int]) -> list[Survey]:
+    missing = [index for index in indices if not store.reuse(_piece(source, index), source.inputs([index]))]
     for index in source.workspace.progress(missing, "Extracting"):
         with store.writing(_piece(source, index), source.inputs([index])) as folder:
             with source.extracting(index) as (chunks, bases):
@@ -24,7 +34,7 @@ def extract(source: Activations, store: Store, count: int) -> list[Survey]:
             save_file(
                 {name: basis.cpu().contiguous().clone() for name, basis in bases.items()}, folder / "bases.safetensors"
             )
-    return [Survey(**load_file(store.folder / _piece(source, index) / "survey.safetensors")) for index in range(count)]
+    return [Survey(**load_file(store.folder / _piece(source, index) / "survey.safetensors")) for index in indices]
 
 
 def load_bases(source: Activations, store: Store, index: int) -> dict[str, Tensor]:

@@ -29,8 +29,9 @@ def _describe_forecast(run: Run) -> list[str]:
         f"above the threshold, and {own.switch_off:,.0f} newly below ({basis})."
     ]
     if not about["learned"]:
-        fallback = "the prior's forecast" if "model" in about else "from last strength alone"
-        sentences.append(f"The series is too short to learn from, so this is {fallback}.")
+        steps = ", ".join(map(str, about.get("from_prior", [])))
+        fallback = f"the prior's forecast (step {steps})" if steps else "from last strength alone"
+        sentences.append(f"The series is too short to learn from, or has too few moving edges, so this is {fallback}.")
         if others:
             sentences.append("The prior's forecast follows the amount of training in a plan, but not its mix.")
     novelty = run.novelty.isel(step=0).to_series().dropna()
@@ -81,10 +82,12 @@ def _describe_backtest(run: Run) -> list[str]:
         f"strength and {score['skill_over_markov']:.2f} over the Markov chain, and a calibration error of "
         f"{score['calibration_error']:.3f}."
     ]
-    learned = run.predictions.groupby("cutoff")["learned"].first()
+    learned = run.predictions.query("horizon == 1").groupby("cutoff")["learned"].first()
     if not learned.all():
         fallback = "the prior's" if "prior" in run.predictions else "from last strength alone"
-        sentences.append(f"At {(~learned).sum()} of them the series was too short to learn from, so it was {fallback}.")
+        sentences.append(
+            f"At {(~learned).sum()} of them the series had too little to learn from, so it was {fallback}."
+        )
     for _, case in _judged(run.case_scores).drop_duplicates("case").iterrows():
         if case["case"] in _CASES:
             skill = _interval(case, "skill_over_last_strength")

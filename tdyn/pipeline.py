@@ -30,6 +30,7 @@ from tdyn.results import Run
 from tdyn.schedules import Schedule, read_given_exposure
 from tdyn.sources import Activations, FileActivations, ModelActivations
 from tdyn.store import Store, write_json
+from tdyn.stored_forecast import stored_forecasts
 from tdyn.summary import summarise
 from tdyn.targets import Question, pose_question
 from tdyn.task_config import Baseline, parse_task
@@ -75,7 +76,9 @@ class Pipeline:
 
     @cached_property
     def _question(self) -> Question:
-        return pose_question(self.source.steps, self.config.forecast, self._schedule, probe_domains(self.source.table))
+        asked = [step for stored in stored_forecasts(self._store) for step in stored.about["steps"]]
+        domains = probe_domains(self.source.table)
+        return pose_question(self.source.steps, self.config.forecast, self._schedule, domains, asked)
 
     @property
     def _models(self) -> ModelActivations:
@@ -138,7 +141,7 @@ class Pipeline:
         return self._open()
 
     def backtest(self) -> Run:
-        """Every cutoff."""
+        """Every cutoff, at each horizon, and early to late."""
         study, cutoffs = self._study, choose_cutoffs(self.source.steps, self.config.backtest.start, few=None)
         with self._stage():
             self._fit()

@@ -284,7 +284,9 @@ class Run:
         )
 
     def _backtested(self, name: str) -> pd.DataFrame:
-        return _join(self._pieces("backtest"), name)
+        """Cutoffs before `backtest.start` are kept for reuse, but not counted."""
+        table, asked = _join(self._pieces("backtest"), name), self.folder / "backtest" / "backtest.json"
+        return table[table["cutoff"] >= (read_json(asked)["start"] if asked.is_file() else 0)].reset_index(drop=True)
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
@@ -297,8 +299,8 @@ class Run:
     @cached_property
     def cases(self) -> dict[str, pd.DataFrame]:
         """Tables like `predictions`, for each harder test that the series allows."""
-        flags = [flag for flag in ("mix_change", "early_to_late") if flag in self.predictions]
-        tables = {flag: self.predictions[self.predictions[flag]] for flag in flags}
+        flagged = {"mix_change": self.predictions, "early_to_late": _join(self._pieces("backtest"), "predictions")}
+        tables = {flag: table[table[flag]] for flag, table in flagged.items() if flag in table}
         tables |= {name: self._backtested(name) for name in ("other_documents", "random_walk")}
         return {name: table for name, table in tables.items() if len(table)}
 

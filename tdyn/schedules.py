@@ -47,7 +47,7 @@ class Schedule:
         if self._given:
             return self._given.at(checkpoint.step)
         state = _state_file(checkpoint)
-        return digest_files([state]) if state else None
+        return digest_files([state]) if state else Exposure.of_steps_alone().at(checkpoint.step)
 
 
 def read_given_exposure(path: Path) -> Exposure:
@@ -93,20 +93,21 @@ def _read_trainer_state(path: Path, step: int | None = None) -> Exposure | None:
     table = pd.DataFrame({"step": steps})
     if tokens:
         table["tokens"] = steps * tokens / now
-    if logged.any():
-        table["learning_rate"] = _fill_in_rates(logged, steps, end)
-    return Exposure(table, path.name)
+    if not logged.any():
+        return Exposure(table, path.name)
+    rates, beyond = _fill_in_rates(logged, steps, end)
+    return Exposure(table.assign(learning_rate=rates), f"{path.name}, with {beyond}")
 
 
-def _fill_in_rates(logged: pd.Series, steps: np.ndarray, end: int) -> np.ndarray:
+def _fill_in_rates(logged: pd.Series, steps: np.ndarray, end: int) -> tuple[np.ndarray, str]:
     """Lines between the logged rates. Beyond them, the linear or cosine decay that they follow, or else the last."""
     rates = np.interp(steps, logged.index, logged)
     if logged.idxmax() > logged.index[0] > 0:
         rates = np.where(steps < logged.index[0], rates * steps / logged.index[0], rates)
     falling = logged.loc[logged.idxmax() :]
     at, last = falling.index.to_numpy(float), logged.index[-1]
-    if len(falling) < 3 or end <= last or falling.iloc[-1] == falling.iloc[0]:
-        return rates
+    if len(falling) < 2 or end <= last or falling.iloc[-1] == falling.iloc[0]:
+        return rates, "its last rate held"
 
     def linear(step: np.ndarray) -> np.ndarray:
         return (end - step) / (end - at[0])
@@ -117,5 +118,7 @@ def _fill_in_rates(logged: pd.Series, steps: np.ndarray, end: int) -> np.ndarray
     errors = {shape: np.abs(shape(at) - falling / falling.iloc[0]).max() for shape in (linear, cosine)}
     best = min(errors, key=lambda shape: errors[shape])
     if errors[best] > _FITTING_SCHEDULE:
-        return rates
-    return np.where(steps > last, falling.iloc[-1] * best(steps) / best(at[-1]), rates)
+        return rates, "its last rate held"
+    return np.where(
+        steps > last, falling.iloc[-1] * best(steps) / best(at[-1]), rates
+    ), f"its {best.__name__} decay continued"

@@ -56,9 +56,10 @@ class _Resampled:
         return self._sums(np.ones(len(self._rows)))[0]
 
     def _guess(self, model: str) -> np.ndarray:
-        if model not in self.models:
+        """Of a model, or of any column of probabilities."""
+        if (column := self.models.get(model, model)) not in self._rows:
             raise InputError(f"there is no model {model!r}: these predictions have {', '.join(self.models)}")
-        return self._rows[self.models[model]].to_numpy(float)
+        return self._rows[column].to_numpy(float)
 
     def brier(self, model: str) -> np.ndarray:
         return self._sums((self._guess(model) - self._outcome) ** 2)[0] / self._count
@@ -150,10 +151,11 @@ def input_gains(predictions: pd.DataFrame, walk: pd.DataFrame) -> pd.DataFrame:
 
 
 def score_novelty(novelty: pd.DataFrame) -> pd.DataFrame:
-    """A row per horizon. Skill is over forecasting no rise, and is of squared error."""
+    """A row per horizon. Skill is over forecasting no rise, in squared error, with cutoffs and components resampled."""
     rows = []
     for horizon, group in novelty.dropna().groupby("horizon"):
-        weights = _draw(group["cutoff"].to_numpy(), np.random.default_rng(0))
+        rng = np.random.default_rng(0)
+        weights = _draw(group["cutoff"].to_numpy(), rng) * _draw(group["component"].to_numpy(), rng)
         error, rise = (each.to_numpy() ** 2 @ weights for each in (group["expected"] - group["rise"], group["rise"]))
         means = group[["expected", "rise"]].mean().to_dict()
         rows.append({"horizon": horizon, **means, **_with_interval("skill", 1 - _ratio(error, rise))})

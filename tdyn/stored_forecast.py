@@ -13,7 +13,7 @@ from tdyn.code_view import CodeView
 from tdyn.store import Store, read_json
 
 OWN_PLAN = "default"
-_AXES = "steps", "horizons", "plans", "components"
+_NOT_ATTRIBUTES = "steps", "horizons", "plans", "components", "home"
 
 
 class StoredForecast:
@@ -52,7 +52,7 @@ class StoredForecast:
     @property
     def probability(self) -> xr.DataArray:
         """(step, component, feature)"""
-        attrs = {name: value for name, value in self.about.items() if name not in _AXES}
+        attrs = {name: value for name, value in self.about.items() if name not in _NOT_ATTRIBUTES}
         return self.plans["probability"].isel(plan=0, drop=True).rename("forecast").assign_attrs(attrs)
 
     @property

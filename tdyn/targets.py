@@ -23,8 +23,17 @@ class Question:
     plans: dict[str, Exposure]
 
 
-def pose_question(steps: list[int], wanted: ForecastConfig, schedule: Schedule, domains: Sequence[str]) -> Question:
-    """`domains` are the probe's."""
+def pose_question(
+    steps: list[int],
+    wanted: ForecastConfig,
+    schedule: Schedule,
+    domains: Sequence[str],
+    asked_before: Sequence[int] = (),
+) -> Question:
+    """`domains` are the probe's. Steps that were asked before and have since been passed are dropped."""
+    if wanted.steps and wanted.until is None:
+        still_open = [step for step in wanted.steps if step > steps[-1] or step not in asked_before]
+        wanted = wanted.model_copy(update={"steps": still_open})
     count, horizons = choose_targets(steps, wanted)
     exposure, plans = schedule.as_of(count), {}
     for name, plan in wanted.plans.items():

@@ -42,6 +42,17 @@ def pipeline(series, out, *overrides):
     return Pipeline(load_config(series / "tdyn.yaml", [*SMALL, *overrides]), out, progress=False)
 
 
+def stamps(folder):
+    return {path.parent.relative_to(folder).as_posix(): path.stat().st_mtime_ns for path in folder.rglob("record.json")}
+
+
+def redone(folder, work):
+    """The pieces of a run folder that the work writes."""
+    before = stamps(folder)
+    work()
+    return {name for name, stamp in stamps(folder).items() if before.get(name) != stamp}
+
+
 @pytest.fixture(scope="session")
 def finished(toy, tmp_path_factory):
     return pipeline(toy, tmp_path_factory.mktemp("run")).run()

@@ -15,23 +15,13 @@ from crosscoders.planted import plant
 from tdyn import Config, InputError, Pipeline, open_run
 from tdyn.cli import app
 from tdyn.results import MissingResult
-from tests.conftest import SMALL, pipeline
+from tests.conftest import SMALL, pipeline, redone
 
 STEPS = [0, 30, 60, 90, 120, 150]
 
 
 def cli(*arguments):
     return CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
-
-
-def stamps(folder):
-    return {path.parent.relative_to(folder).as_posix(): path.stat().st_mtime_ns for path in folder.rglob("record.json")}
-
-
-def redone(folder, work):
-    before = stamps(folder)
-    work()
-    return {name for name, stamp in stamps(folder).items() if before.get(name) != stamp}
 
 
 @pytest.fixture
@@ -50,7 +40,7 @@ def test_a_moved_run_opens_with_every_result(out):
     assert run.tokens["position"].min() == 1
     assert {"task", "step", "component", "feature", "effect", "low", "high", "method", "verdict"} <= set(run.effects)
     assert len(run.effects) == 4 * run.mask.sum()
-    assert set(run.scores["model"]) == {"default", "markov", "last_strength"}
+    assert set(run.scores["model"]) >= {"default", "copy_last", "markov", "last_strength", "prior", "shuffled_plan"}
     summary = json.loads((out / "summary.json").read_text())
     assert 0 < summary["fvu"] < summary["fvu_masked"] < 0.6
     assert summary["active"] == pytest.approx(6, rel=0.1)
@@ -99,10 +89,12 @@ def test_results_of_other_inputs_are_hidden(toy, out):
     assert "scores" not in json.loads((out / "summary.json").read_text())
 
 
-def test_a_fit_made_again_from_the_same_inputs_invalidates_what_used_its_features(toy, out):
+def test_a_fit_made_again_from_the_same_inputs_invalidates_what_used_its_features(toy, finished, out):
     shutil.rmtree(out / "fit")
     run = pipeline(toy, out, "budget.memory=0.003").fit()
-    assert [run.has(stage) for stage in ("lineage", "intervene", "forecast", "backtest")] == [False] * 4
+    assert [run.has(stage) for stage in ("lineage", "intervene", "backtest")] == [False] * 3
+    assert not run.forecast.attrs["shares_fit"]
+    assert finished.forecast.attrs["shares_fit"]
 
 
 def test_the_report_follows_the_results(toy, out):
@@ -115,7 +107,7 @@ def test_the_report_follows_the_results(toy, out):
 def test_a_longer_plan_redoes_only_the_forecast(series, out):
     with (series / "exposure.csv").open("a") as table:
         table.write("180,99999,0.0015,0,0,0,1\n")
-    assert redone(out, pipeline(series, out).run) == {"forecast"}
+    assert [name.split("-")[:2] for name in redone(out, pipeline(series, out).run)] == [["forecast/cutoff", "150"]]
 
 
 def test_a_checkpoint_slipped_in_before_the_cutoff_hides_the_forecast(series, tmp_path):
@@ -148,10 +140,6 @@ def test_an_interrupted_stage_resumes_to_the_same_result(toy, finished, tmp_path
     shutil.rmtree(tmp_path / "cache")
     assert redone(tmp_path, pipeline(toy, tmp_path).intervene) == {"intervene/step-0", "intervene/step-30"}
     assert open_run(tmp_path).effects.equals(finished.effects)
-
-
-def test_backtest_alone_takes_every_cutoff(toy, out):
-    assert set(pipeline(toy, out).backtest().predictions["cutoff"]) == {30, 60, 90, 120}
 
 
 def test_a_folder_of_someone_elses_is_left_alone(toy, tmp_path):

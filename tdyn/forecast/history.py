@@ -7,8 +7,8 @@ import numpy as np
 
 from crosscoders import Layout
 
-TRANSITIONS = 6
-"""How many of the latest ones are learned from."""
+TRANSITIONS, LEAST_TRANSITIONS = 6, 3
+"""How many of the latest ones are learned from, and how many are needed."""
 MEMORY = 4
 """How many checkpoints before the start of a transition its inputs reach."""
 LONGEST_GAP = 4
@@ -87,7 +87,7 @@ class History:
 
     def gap(self, horizon: int) -> int:
         """The length of the transitions that stand for a horizon."""
-        return max(min(horizon, LONGEST_GAP, len(self) // 2), 1)
+        return max(min(horizon, LONGEST_GAP, len(self) - LEAST_TRANSITIONS), 1)
 
     def origins(self, gap: int) -> np.ndarray:
         """Where transitions of that length start."""

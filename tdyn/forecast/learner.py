@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from scipy.special import stdtr
 
-from tdyn.forecast.history import SURE, THRESHOLD_LEVEL, TRANSITIONS, History, Plan
+from tdyn.forecast.history import LEAST_TRANSITIONS, SURE, THRESHOLD_LEVEL, TRANSITIONS, History, Plan
 from tdyn.forecast.inputs import describe
 from tdyn.forecast.network import Network
 from tdyn.forecast.pace import Pace
 
-_LEAST_TRANSITIONS, _LEAST_STAKE = 3, 150
+_LEAST_STAKE = 150
 _ROWS, _PILOT_TRANSITIONS = 120_000, 24
 _FADING = 0.7
 """A transition counts this much less than the next."""
@@ -44,7 +44,7 @@ class Learner:
     @property
     def can_learn(self) -> bool:
         stake = sum(history.stake[origin].sum() for history, _, (origin, _), _ in self._lessons)
-        return bool(self.pace.measured and len(self._lessons) >= _LEAST_TRANSITIONS and stake >= _LEAST_STAKE)
+        return bool(self.pace.measured and len(self._lessons) >= LEAST_TRANSITIONS and stake >= _LEAST_STAKE)
 
     @cached_property
     def _network(self) -> Network:

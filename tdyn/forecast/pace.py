@@ -35,8 +35,10 @@ class Stretch:
     amount: float
     clock: float
     """At its middle."""
-    shocks: np.ndarray
-    """[4, domain]: how much each domain rises and falls, and the same for the mix as a whole."""
+    own: np.ndarray
+    """[2, domain]: how much each domain rises, and falls."""
+    spill: np.ndarray
+    """[2]: the same for the mix as a whole."""
 
     moved: float
     """The share of the mix that is not as in the interval before."""
@@ -45,18 +47,20 @@ class Stretch:
     def of(cls, history: History, origin: int, plan: Plan) -> "Stretch":
         clock, by_domain = history.clock, history.clock_by_domain
         amount = max(plan.clock - clock[origin], 0)
-        shocks, moved = np.zeros((4, by_domain.shape[1])), 0.0
+        own, spill, moved = np.zeros((2, by_domain.shape[1])), np.zeros(2), 0.0
         earlier = np.flatnonzero(clock[:origin] < clock[origin])
         if amount and len(earlier):
             before = clock[origin] - clock[earlier[-1]]
             old = (by_domain[origin] - by_domain[earlier[-1]]) / before
             new = (plan.clock_by_domain - by_domain[origin]) / amount
             change = (new - old) / (new + old + _LEAST_SHARE)
-            shocks[0], shocks[1] = change.clip(0) ** 2, change.clip(None, 0) ** 2
-            shocks[2], shocks[3] = shocks[0] @ new, shocks[1] @ old
-            moved = np.abs(new - old).sum() / 2
-            shocks *= amount / (amount + _SETTLING * before)
-        return cls(amount, clock[origin] + amount / 2, shocks, moved)
+            own = np.array([change.clip(0), change.clip(None, 0)]) ** 2 * amount / (amount + _SETTLING * before)
+            spill, moved = np.array([own[0] @ new, own[1] @ old]), np.abs(new - old).sum() / 2
+        return cls(amount, clock[origin] + amount / 2, own, spill, moved)
+
+    def shock(self, parameters: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """For each row of [row, domain] shares."""
+        return shares @ (np.exp(parameters[2:4]) @ self.own) + np.exp(parameters[4:]) @ self.spill
 
 
 def changes_mix(history: History, plan: Plan) -> bool:
@@ -106,7 +110,7 @@ class Pace:
             misses = []
             for (origin, end), stretch, seen in zip(self.measured, stretches, observed, strict=True):
                 quiet = self._quiet(parameters, levels[origin:end].mean(), stretch)
-                miss = seen - own - np.log(quiet + self._group_shares @ (np.exp(parameters[2:]) @ stretch.shocks))
+                miss = seen - own - np.log(quiet + stretch.shock(parameters, self._group_shares))
                 # Heavy tails: a burst that the plan does not explain should not be expected again.
                 shared = np.arcsinh(miss.mean() / _NOISE)
                 misses += [[shared], np.arcsinh((miss - miss.mean()) / (3 * _NOISE))]
@@ -119,7 +123,7 @@ class Pace:
         self.parameters, self._levels = best[:known], best[known + groups :]
 
     def _parts(self, level: float, stretch: Stretch) -> tuple[float, np.ndarray]:
-        shock = self._history.domain_shares @ (np.exp(self.parameters[2:]) @ stretch.shocks)
+        shock = stretch.shock(self.parameters, self._history.domain_shares)
         return self._quiet(self.parameters, level, stretch), shock
 
     def coming(self, plan: Plan) -> tuple[float, np.ndarray]:
