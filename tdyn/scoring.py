@@ -11,8 +11,8 @@ from crosscoders import InputError
 _COLUMNS = {"default": "probability"} | {
     name: name
     for name in (
-        *("strength_history", "last_strength", "prior", "mask_history"),
-        *("markov", "copy_last", "base_rate", "shuffled_plan"),
+        *("markov", "last_strength", "strength_history", "prior", "mask_history"),
+        *("copy_last", "base_rate", "shuffled_plan"),
     )
 }
 PLAN_PREFIX = "plan:"

@@ -7,7 +7,7 @@ from tdyn.forecast.history import MEMORY, History
 _NEIGHBOURS, _CANDIDATES = 20, 2048
 
 
-def describe(history: History, origin: int, quiet: float, shock: np.ndarray) -> list[np.ndarray]:
+def describe(history: History, origin: int, quiet: np.ndarray, shock: np.ndarray) -> list[np.ndarray]:
     """Arrays that broadcast to [component, feature], from the checkpoints up to `origin` and the pace after it."""
     steps = np.maximum(origin - np.arange(MEMORY + 1), 0)
     level, stake = history.level[origin], history.stake[origin] + np.float32(1e-9)
@@ -38,7 +38,7 @@ def describe(history: History, origin: int, quiet: float, shock: np.ndarray) -> 
         return np.average(values, axis=axis, weights=stake + 0.02 * scored + 1e-6, keepdims=True)
 
     # Only the jitter of the cutoff reverts. It is a smaller part of a change that was, or will be, a large one.
-    jitter = min([quiet**0.5, *sizes[:3][seen[:3]]])
+    jitter = min([np.median(quiet) ** 0.5, *sizes[:3][seen[:3]]])
     reverting = [
         change * np.minimum(jitter / max(size, 1e-9), 1) * jitter / np.sqrt(quiet + shock + 1e-12)
         for change, size in zip(changes, sizes, strict=True)

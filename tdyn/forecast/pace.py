@@ -2,6 +2,7 @@
 
     variance = quiet + shock
     log quiet = level + β log(Δ / clock) + trend · log clock, with a level that drifts between checkpoints
+    a feature's quiet part is scaled by the change in its exposure, to a power
     shock = what a change of mix adds: most for the features of a domain that arrives, and some for all
 
 Its few parameters have priors, so that a plan can hold a change of a kind that the history has not seen.
@@ -15,13 +16,16 @@ from scipy.optimize import least_squares
 
 from tdyn.forecast.history import History, Plan
 
-# β, trend, and the logs of: a rising domain's own shock, a falling one's, and what each spills on all features.
-_PRIOR_MEAN = np.array([0.75, 0.0, *np.log([0.2, 0.05, 0.15, 0.02])])
-_PRIOR_SPREAD = np.array([0.15, 0.5, 1.0, 1.0, 1.0, 1.0])
+# β, trend, the power, and the logs of: an arriving domain's own shock, a leaving one's, and what each spills on all.
+_PRIOR_MEAN = np.array([0.75, 0.0, 0.75, *np.log([0.25, 0.02, 0.2, 0.005])])
+_PRIOR_SPREAD = np.array([0.15, 0.5, 0.3, 1.0, 1.0, 1.0, 1.0])
 _DRIFT, _NOISE = 0.3, 0.15
 """Standard deviations of log variance: the level's, per checkpoint, and one transition's about it."""
 _LEAST_SHARE = 0.01
 """A domain's share of the mix counts as nearly none below this."""
+_SHARPNESS = 6
+_SHARED = 0.03
+"""The share of the mix that a domain seems to have when it has none, because others move its features too."""
 _SETTLING = 0.1
 """The share of an interval's training by which half of a shock has come."""
 _MOST_VARIANCE = 2.0
@@ -36,10 +40,12 @@ class Stretch:
     clock: float
     """At its middle."""
     own: np.ndarray
-    """[2, domain]: how much each domain rises, and falls."""
+    """[2, domain]: how nearly each domain arrives, and leaves. A mere change of weight counts little."""
     spill: np.ndarray
     """[2]: the same for the mix as a whole."""
 
+    growth: np.ndarray
+    """[domain]: its share of the mix, over that in the interval before."""
     moved: float
     """The share of the mix that is not as in the interval before."""
 
@@ -48,19 +54,27 @@ class Stretch:
         clock, by_domain = history.clock, history.clock_by_domain
         amount = max(plan.clock - clock[origin], 0)
         own, spill, moved = np.zeros((2, by_domain.shape[1])), np.zeros(2), 0.0
+        growth = np.ones(by_domain.shape[1])
         earlier = np.flatnonzero(clock[:origin] < clock[origin])
         if amount and len(earlier):
             before = clock[origin] - clock[earlier[-1]]
             old = (by_domain[origin] - by_domain[earlier[-1]]) / before
             new = (plan.clock_by_domain - by_domain[origin]) / amount
             change = (new - old) / (new + old + _LEAST_SHARE)
-            own = np.array([change.clip(0), change.clip(None, 0)]) ** 2 * amount / (amount + _SETTLING * before)
+            own = (
+                np.array([change.clip(0), change.clip(None, 0)]) ** _SHARPNESS * amount / (amount + _SETTLING * before)
+            )
             spill, moved = np.array([own[0] @ new, own[1] @ old]), np.abs(new - old).sum() / 2
-        return cls(amount, clock[origin] + amount / 2, own, spill, moved)
+            growth = (new + _SHARED) / (old + _SHARED)
+        return cls(amount, clock[origin] + amount / 2, own, spill, growth, moved)
+
+    def stirring(self, parameters: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """The factor on the quiet variance, for each row of [row, domain] shares."""
+        return 1 + shares @ (self.growth ** parameters[2] - 1)
 
     def shock(self, parameters: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """For each row of [row, domain] shares."""
-        return shares @ (np.exp(parameters[2:4]) @ self.own) + np.exp(parameters[4:]) @ self.spill
+        return shares @ (np.exp(parameters[3:5]) @ self.own) + np.exp(parameters[5:]) @ self.spill
 
 
 def changes_mix(history: History, plan: Plan) -> bool:
@@ -110,6 +124,7 @@ class Pace:
             misses = []
             for (origin, end), stretch, seen in zip(self.measured, stretches, observed, strict=True):
                 quiet = self._quiet(parameters, levels[origin:end].mean(), stretch)
+                quiet = quiet * stretch.stirring(parameters, self._group_shares)
                 miss = seen - own - np.log(quiet + stretch.shock(parameters, self._group_shares))
                 # Heavy tails: a burst that the plan does not explain should not be expected again.
                 shared = np.arcsinh(miss.mean() / _NOISE)
@@ -122,16 +137,17 @@ class Pace:
         best = least_squares(residuals, first, ftol=1e-5).x
         self.parameters, self._levels = best[:known], best[known + groups :]
 
-    def _parts(self, level: float, stretch: Stretch) -> tuple[float, np.ndarray]:
-        shock = stretch.shock(self.parameters, self._history.domain_shares)
-        return self._quiet(self.parameters, level, stretch), shock
+    def _parts(self, level: float, stretch: Stretch) -> tuple[np.ndarray, np.ndarray]:
+        parameters, shares = self.parameters, self._history.domain_shares
+        quiet = self._quiet(parameters, level, stretch) * stretch.stirring(parameters, shares)
+        return quiet, stretch.shock(parameters, shares)
 
-    def coming(self, plan: Plan) -> tuple[float, np.ndarray]:
-        """The quiet variance from the cutoff to the plan's end, and each feature's shock."""
+    def coming(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
+        """Each feature's quiet variance and shock, from the cutoff to the plan's end."""
         quiet, shock = self._parts(self._levels[-1], Stretch.of(self._history, len(self._history) - 1, plan))
-        return min(quiet, _MOST_VARIANCE), shock.clip(None, _MOST_VARIANCE)
+        return quiet.clip(None, _MOST_VARIANCE), shock.clip(None, _MOST_VARIANCE)
 
-    def past(self, origin: int, end: int) -> tuple[float, np.ndarray]:
+    def past(self, origin: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         """The same for a measured transition, scaled to what was measured."""
         quiet, shock = self._parts(self._levels[origin:end].mean(), self._stretch(origin, end))
         fitted = np.average(np.sqrt(quiet + shock), weights=self._history.stake[origin].sum(0)) ** 2
