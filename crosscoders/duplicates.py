@@ -35,9 +35,9 @@ def merge_copies(codes: csr_array, into: np.ndarray, weights: np.ndarray) -> csr
     return codes @ csr_array((weights.astype(np.float32), (np.arange(count), into)), shape=(count, count))
 
 
-def merge_duplicates(codes: csr_array, gram: Tensor, decoder: Tensor) -> csr_array:
-    """Copies fire together, or write along one direction. Each joins its most energetic twin."""
+def find_duplicates(gram: Tensor, decoder: Tensor) -> np.ndarray:
+    """The feature that each goes into: its most energetic twin. Copies fire together, or write along one direction."""
     energy = gram.diagonal()
     alike = (correlation_of(gram) > SAME_CODE) | (decoder @ decoder.T > SAME_DIRECTION)
     same = alike & (energy > 0) & (energy > 0)[:, None]
-    return merge_copies(codes, group_copies(same.cpu().numpy(), energy.cpu().numpy()), np.ones(len(same)))
+    return group_copies(same.cpu().numpy(), energy.cpu().numpy())

@@ -1,15 +1,20 @@
 """What a measured strength says about the true one being over the threshold."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample
 
 _BINS_PER_OCTAVE = 2
 _OCTAVES_BELOW, _OCTAVES_ABOVE = 8, 7
 _SAMPLE = 2**14
 _EM_STEPS = 60
 _CHUNK = 2**15
+_TABLE_SHAPE, _TABLE_ERRORS, _TABLE_REACH = (128, 1024), (2.0 ** -(_OCTAVES_BELOW + 1), 500.0), 9.0
+_MOST_DIRECT = 2**18
 # Errors from eight folds have heavier tails than a normal's, so no measurement is taken as certain.
 _MOST_EVIDENCE = 12.0
 
@@ -60,12 +65,38 @@ class StrengthDensity:
         states = self.masses[:, None] * torch.stack([1 - on, on], dim=1)
         states /= states.sum(0)
         weights = torch.cat([states, states * above[:, None]], dim=1)
-        results = []
-        for chunk in zip(value.flatten().split(_CHUNK), error.flatten().split(_CHUNK), strict=True):
-            likelihood, part_above = (_bin_likelihood(*chunk, self.edges) @ weights).split(2, dim=1)
-            log_ratio = likelihood.log().diff().clamp(-_MOST_EVIDENCE, _MOST_EVIDENCE)
-            results.append(torch.cat([log_ratio, part_above / likelihood], dim=1).float())
-        return Evidence(*torch.cat(results).T.reshape(3, *value.shape))
+
+        def integrate(values: Tensor, errors: Tensor) -> Tensor:
+            results = []
+            for chunk in zip(values.flatten().split(_CHUNK), errors.flatten().split(_CHUNK), strict=True):
+                likelihood, part_above = (_bin_likelihood(*chunk, self.edges) @ weights).split(2, dim=1)
+                log_ratio = likelihood.log().diff().clamp(-_MOST_EVIDENCE, _MOST_EVIDENCE)
+                results.append(torch.cat([log_ratio, part_above / likelihood], dim=1).float())
+            return torch.cat(results).T.reshape(3, *values.shape)
+
+        return Evidence(
+            *(_interpolate(integrate, value, error) if value.numel() > _MOST_DIRECT else integrate(value, error))
+        )
+
+
+def _interpolate(function: Callable[[Tensor, Tensor], Tensor], value: Tensor, error: Tensor) -> Tensor:
+    """From a table over log error and a distance from the threshold that is finest near it and near zero."""
+    low, high = (math.log(each) for each in _TABLE_ERRORS)
+
+    def origin_and_unit(errors: Tensor) -> tuple[Tensor, Tensor]:
+        return errors.reciprocal().asinh(), errors / (1 + errors.square()).sqrt()
+
+    errors = torch.linspace(low, high, _TABLE_SHAPE[0]).to(value).exp()[:, None].expand(_TABLE_SHAPE)
+    distances, (origin, unit) = torch.linspace(-1, 1, _TABLE_SHAPE[1]).to(value), origin_and_unit(errors)
+    table = function(errors * (origin + unit * (_TABLE_REACH * distances).sinh()).clamp(-30, 30).sinh(), errors)[None]
+    results = []
+    for values, errors in zip(value.flatten().split(4 * _CHUNK), error.flatten().split(4 * _CHUNK), strict=True):
+        errors = errors.clamp(*_TABLE_ERRORS)
+        origin, unit = origin_and_unit(errors)
+        distance = (((values / errors).asinh_() - origin) / unit).asinh_() / _TABLE_REACH
+        places = torch.stack([distance, (errors.log() - low) * (2 / (high - low)) - 1], dim=1).float()
+        results.append(grid_sample(table, places[None, None], padding_mode="border", align_corners=True)[0, :, 0])
+    return torch.cat(results, dim=1).view(3, *value.shape)
 
 
 def _bin_likelihood(value: Tensor, error: Tensor, edges: Tensor) -> Tensor:

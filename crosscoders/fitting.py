@@ -1,21 +1,24 @@
 """The fit from end to end: sketch, code, decoders, strength, presence, and decoders again on the mask."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
 from crosscoders.code import train_coder
 from crosscoders.decoders import Regression, relative_change
-from crosscoders.duplicates import merge_duplicates
+from crosscoders.duplicates import find_duplicates, merge_copies
 from crosscoders.encoding import encode
 from crosscoders.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds, is_training
+from crosscoders.identifiability import Unidentified, find_unidentified, merged_groups
 from crosscoders.layout import InputError, Layout
 from crosscoders.moments import FoldedCode
 from crosscoders.presence import Presence, infer_presence
+from crosscoders.priors import Family
 from crosscoders.settings import Settings
 from crosscoders.sketch import choose_anchors, sketch
 from crosscoders.source import Source, TensorSource
@@ -30,6 +33,7 @@ class Code:
     """[token, feature]. An excluded token's row is empty."""
     folds: Tensor
     """[token], with the attention sinks of every checkpoint excluded."""
+    merged: tuple[Unidentified, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Fit:
     turn: Tensor
     """[step, component, feature]: how much v has changed since the checkpoint before."""
     presence: Presence
+    unidentified: list[Unidentified]
     mean: Tensor
     """[step, width]"""
     scale: Tensor
@@ -96,7 +101,8 @@ def learn_code(
     )
     values = encode(coder, projected.coordinates, folds, settings.active, generator, workspace)
     gram = FoldedCode(values, folds, source, workspace.device).gram[:FOLDS].sum(0)
-    return Code(merge_duplicates(values, gram, coder.decoder), folds)
+    into = find_duplicates(gram, coder.decoder)
+    return Code(merge_copies(values, into, np.ones(len(into))), folds, tuple(merged_groups(into)))
 
 
 def fit_source(
@@ -106,11 +112,15 @@ def fit_source(
     exposure: Tensor,
     settings: Settings,
     *,
-    hierarchy: bool = True,
+    prior: Family | None = None,
+    feature_exposure: Callable[[Code], Tensor] | None = None,
     seed: int = 0,
     workspace: Workspace,
 ) -> Fit:
-    """Fit activations of any size. `exposure` is the training done by each checkpoint, in any unit."""
+    """Fit activations of any size. `exposure` is the training done by each checkpoint, in any unit.
+
+    `feature_exposure` gives a code's `Setting.exposure`, which only the sticky prior uses.
+    """
     if exposure.shape != (len(surveys),) or exposure[0] < 0 or not (exposure.diff() >= 0).all():
         raise InputError(f"exposure must give {len(surveys)} values that rise from 0 or more; got {exposure.tolist()}")
     layout, device, steps = source.layout, workspace.device, range(len(surveys))
@@ -129,7 +139,11 @@ def fit_source(
     mean, scale, variance = (torch.stack(each) for each in zip(*summaries, strict=True))
 
     strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)
-    presence = infer_presence(strength, settings.threshold, layout, exposure, hierarchy, generator, device)
+    by_feature = feature_exposure(code) if feature_exposure else None
+    presence = infer_presence(
+        strength, settings.threshold, layout, exposure, prior or Family(), generator, device, by_feature
+    )
+    gram, squares = regression.code.gram[:FOLDS].sum(0), regression.code.squares[:FOLDS].sum(0)
 
     errors, turn, before = torch.zeros(2, *variance.shape), torch.zeros_like(strength.value), None
     for step in workspace.progress(steps, "Solving on the mask"):
@@ -148,6 +162,7 @@ def fit_source(
         strength=strength,
         turn=turn,
         presence=presence,
+        unidentified=[*find_unidentified(gram, squares), *code.merged],
         mean=mean.cpu(),
         scale=scale.cpu(),
         decoders=shelf[0],
@@ -165,6 +180,7 @@ def fit(
     active: int | None = None,
     documents: Tensor | None = None,
     exposure: Sequence[float] | None = None,
+    prior: Family | None = None,
     seed: int = 0,
     workspace: Workspace | None = None,
     **sizes: Any,
@@ -184,4 +200,4 @@ def fit(
     folds = assign_folds(documents, seed)
     surveys = survey_source(source, folds, len(checkpoints))
     clock = torch.tensor(range(len(checkpoints)) if exposure is None else exposure, dtype=torch.float64)
-    return fit_source(source, surveys, folds, clock, settings, seed=seed, workspace=workspace)
+    return fit_source(source, surveys, folds, clock, settings, prior=prior, seed=seed, workspace=workspace)

@@ -1,35 +1,43 @@
-"""The prior's own forecast: each edge's chain, filtered to the last checkpoint and run on through more exposure."""
+"""A prior's own forecast: each edge's chain, filtered to the last checkpoint and run on through more training."""
 
 import torch
 from torch import Tensor
 
 from crosscoders.evidence import StrengthDensity
 from crosscoders.layout import Layout
-from crosscoders.presence import WARPS
-from crosscoders.prior import MaskModel
+from crosscoders.presence import choose_warp, live_features, warped
+from crosscoders.priors import Family, MaskModel, learn_prior
 
-_FEATURES_FOR_PRIOR = 256
+_FEATURES_FOR_PRIOR = 128
 
 
 class Outlook:
-    """`value` and `error` are [step, component, feature] strengths in units of the threshold."""
+    """`value` and `error` are [step, component, feature] strengths in units of the threshold.
+
+    `clock` is the training done by each step, and `exposure` is as in `Setting`.
+    """
 
     def __init__(
-        self, value: Tensor, error: Tensor, layout: Layout, exposure: Tensor, hierarchy: bool, seed: int
+        self, value: Tensor, error: Tensor, layout: Layout, clock: Tensor, exposure: Tensor, seed: int
     ) -> None:
-        generator, self._shape, self._now = torch.Generator().manual_seed(seed), value.shape[1:], exposure[-1]
-        live = ((value != 0) | (error != 0)).any(0).any(0).nonzero()[:, 0]
-        self._live = live[torch.randperm(len(live), generator=generator)]
+        generator, self._shape, self._clock = torch.Generator().manual_seed(seed), value.shape[1:], clock
+        self._live = live_features(value, error, generator)
         value, error = value[..., self._live], error[..., self._live]
         self._evidence = StrengthDensity.fit(value, error, generator).evidence(value, error).log_ratio
-        models = {warp: MaskModel(layout, (exposure**warp).diff(), value.device) for warp in WARPS}
-        priors = {warp: models[warp].learn(self._evidence[..., :_FEATURES_FOR_PRIOR], hierarchy) for warp in WARPS}
-        self._warp = max(WARPS, key=lambda warp: priors[warp][1])
-        self._model, self._prior = models[self._warp], priors[self._warp][0]
+        self._sample = self._evidence[..., :_FEATURES_FOR_PRIOR]
+        self._warp, _ = choose_warp(Family().guess(layout, len(self._live)), layout, clock, self._sample)
+        self._setting = warped(layout, clock, self._warp, exposure[:, self._live])
+        self._models: dict[Family, MaskModel] = {}
 
-    def presence(self, exposure: float) -> Tensor:
-        """[component, feature], once this much training has been done in all."""
-        interval = max(exposure**self._warp - float(self._now) ** self._warp, 0.0)
+    def presence(self, family: Family, clock: float, exposure: Tensor) -> Tensor:
+        """[component, feature], once `clock` of training has been done in all, with this [feature] exposure."""
+        if family not in self._models:
+            start, few = family.guess(self._setting.layout, len(self._live)), slice(_FEATURES_FOR_PRIOR)
+            self._models[family] = MaskModel(learn_prior(start, self._setting.of(few), self._sample)[0], self._setting)
+        first, last = (self._clock[[0, -1]] ** self._warp).tolist()
+        interval = max(clock**self._warp - last, 0.0)
+        # With no interval in the past to measure it by, any counts as a usual one.
+        interval = interval * (len(self._clock) - 1) / (last - first) if last > first else float(interval > 0)
         probability = self._evidence.new_zeros(self._shape)
-        probability[:, self._live] = self._model.predict(self._evidence, self._prior, interval)
+        probability[:, self._live] = self._models[family].predict(self._evidence, interval, exposure[self._live])
         return probability

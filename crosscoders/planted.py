@@ -1,7 +1,7 @@
 """Activations with known features and a known mask, and how well a fit recovers them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,9 +10,16 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from crosscoders.fitting import Fit
+from crosscoders.layout import InputError, Layout
 from crosscoders.matching import code_correlation
+from crosscoders.priors import OneParameter, Prior, Refresh, Setting
 
 _RECOVERED = 0.8
+SMALL_CASE: dict[str, Any] = {
+    "prior": Prior(OneParameter(features=16, mass=3), {"head": 5, "mlp": 5}, Refresh(rate=0.1, rate_spread=0)),
+    **{"layers": 2, "heads": 5, "steps": 64, "active": 2, "width": 8, "tokens": 4096},
+}
+"""For `plant`: 12 components in 4 groups, with few enough features for exact inference."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ def plant(
     tokens: int = 32768,
     noise: float = 0.1,
     strengths: Literal["gap", "hump"] = "gap",
+    prior: Prior | None = None,
     seed: int = 0,
 ) -> Planted:
     """Each layer has `heads` heads and an MLP. Directions rotate and scales drift from step to step.
@@ -53,8 +61,11 @@ def plant(
     With a `gap`, an edge is either on or exactly zero. With a `hump`, log amplitudes wander
     continuously, as real ones do, and the mask is the true strength cut at 1/(2·active).
     `noise` is the share of each component's variance that no feature explains.
+    With a `prior`, the mask is drawn from it, with a gap, and `features` is the prior's.
     """
-    rng = np.random.default_rng(seed)
+    rng, features = np.random.default_rng(seed), prior.allocation.features if prior else features
+    if prior and strengths != "gap":
+        raise InputError("a prior draws edges that are on or off, so `strengths` must be 'gap'")
 
     def normal(*shape: int) -> Tensor:
         return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
@@ -64,8 +75,12 @@ def plant(
     firing = torch.from_numpy(rng.random((tokens, features)) < rates * active / rates.sum())
     codes = firing * (0.3 * normal(tokens, features)).exp()
 
-    draw = _switching_amplitudes if strengths == "gap" else _wandering_amplitudes
-    amplitudes = torch.from_numpy(draw(rng, steps, layers, heads + 1, features)).float().flatten(1, 2)
+    if prior:
+        mask = prior.sample(Setting(Layout.of(dict.fromkeys(names, width)), [1.0] * (steps - 1)), rng)
+        amplitudes = mask * torch.from_numpy(rng.uniform(0.8, 1.25, mask.shape)).float()
+    else:
+        draw = _switching_amplitudes if strengths == "gap" else _wandering_amplitudes
+        amplitudes = torch.from_numpy(draw(rng, steps, layers, heads + 1, features)).float().flatten(1, 2)
     directions, log_scales = normal(len(names), features, width), normal(len(names), 1, 1)
     checkpoints, true_strength = [], []
     for amplitude in amplitudes:

@@ -70,7 +70,7 @@ def _predict_and_observe(
     plans = {horizon: cutoff.plan(exposure, steps[index + horizon], horizon) for horizon in horizons}
     forecasts = {
         horizon: _side_by_side(forecaster, plan)
-        | {"prior": forecaster.prior(plan)}
+        | forecaster.priors(plan)
         | {"shuffled_plan": forecaster.default(_shuffled(cutoff, exposure, steps, index, horizon, seed))}
         for horizon, plan in plans.items()
     }

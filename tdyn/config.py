@@ -73,9 +73,9 @@ class DictionaryConfig(Section):
 
 
 class PriorConfig(Section):
-    allocation: Literal["finite"] = "finite"
+    allocation: Literal["finite", "one-parameter", "stick-breaking"] = "finite"
     hierarchy: bool = True
-    dynamics: Literal["refresh"] = "refresh"
+    dynamics: Literal["refresh", "markov", "dependent", "sticky"] = "refresh"
 
 
 class LineageConfig(Section):

@@ -8,6 +8,7 @@ import torch
 
 from crosscoders.fitting import learn_code
 from crosscoders.gauge import Gauge
+from crosscoders.priors import Family
 from crosscoders.survey import Survey
 from tdyn.config import Config
 from tdyn.digest import digest
@@ -76,6 +77,9 @@ def look_back(study: Study, surveys: Sequence[Survey], horizon: int) -> Cutoff:
         history = make_history(source.layout, readings, settings.threshold, code, source.table, clocks)
         half_gap = readings.strength.half_gap.numpy() / settings.threshold
     forecaster = Forecaster(
-        history.latest(window(horizon)), [pilot.history for pilot in pilots], config.prior.hierarchy, config.seed
+        history.latest(window(horizon)),
+        [pilot.history for pilot in pilots],
+        Family(**config.prior.model_dump()),
+        config.seed,
     )
     return Cutoff(gauge, forecaster, settings.threshold, training_domains(source.table, exposure), pilots, half_gap)

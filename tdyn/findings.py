@@ -10,6 +10,11 @@ from tdyn.results import Run
 
 _BIRTH_WAVES = 3
 _LEAST_FEATURES = 5
+_GROUPS_NAMED = 5
+_UNIDENTIFIED = {
+    "constant": "Features that hardly vary, so that a component's mean absorbs them",
+    "together": "Features whose codes follow from each other, so that only their sum is known",
+}
 
 
 def edges_by_domain(run: Run) -> pd.DataFrame:
@@ -26,7 +31,7 @@ def events_by_step(run: Run) -> pd.DataFrame:
 def findings(run: Run) -> list[str]:
     sentences = []
     if run.has("fit"):
-        sentences += [_describe_fit(run), *_describe_turnover(run), *_describe_domains(run)]
+        sentences += [_describe_fit(run), *_describe_limits(run), *_describe_turnover(run), *_describe_domains(run)]
     if run.has("lineage"):
         sentences += _describe_lineage(run)
     if run.has("intervene"):
@@ -41,6 +46,21 @@ def _describe_fit(run: Run) -> str:
         f"{steps} checkpoint(s), and {1 - run.fvu_masked:.0%} with only the {float(run.mask.mean()):.0%} of edges "
         "that are present."
     )
+
+
+def _describe_limits(run: Run) -> list[str]:
+    prior, sentences = run.about["prior"], []
+    if "dropped" in prior:
+        sentences.append(
+            f"The prior expects {prior['occupied']:,.0f} features to be held, and {prior['dropped']:,.0f} more in a "
+            "dictionary without limit. That mostly reflects the threshold: judge the size by FVU and coverage."
+        )
+    for kind, groups in run.unidentified.groupby("kind")["features"]:
+        if kind in _UNIDENTIFIED:
+            named = "; ".join(", ".join(map(str, group)) for group in groups[:_GROUPS_NAMED])
+            more = f" and {len(groups) - _GROUPS_NAMED} more" if len(groups) > _GROUPS_NAMED else ""
+            sentences.append(f"{_UNIDENTIFIED[kind]}: {named}{more}.")
+    return sentences
 
 
 def _describe_turnover(run: Run) -> list[str]:

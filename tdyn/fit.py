@@ -12,6 +12,7 @@ from crosscoders import Fit, InputError, Settings, fit_source
 from crosscoders.fitting import Code
 from crosscoders.folds import EXCLUDED
 from crosscoders.gauge import Readings
+from crosscoders.priors import Family
 from crosscoders.strength import Strength
 from crosscoders.survey import reciprocal
 from crosscoders.workspace import GB
@@ -19,8 +20,8 @@ from tdyn.code_view import CodeView
 from tdyn.config import Config
 from tdyn.digest import digest
 from tdyn.extract import extract, load_bases
-from tdyn.forecast.history import History
-from tdyn.histories import make_history, training_domains
+from tdyn.forecast.history import History, feature_exposure
+from tdyn.histories import feature_shares, make_history, training_domains
 from tdyn.results import Run
 from tdyn.schedules import Schedule
 from tdyn.sources import Activations
@@ -60,32 +61,40 @@ def fit_series(source: Activations, config: Config, schedule: Schedule, store: S
     if store.reuse("fit", inputs):
         return
     with store.writing("fit", inputs) as folder:
+        clocks = exposure.clocks(source.steps, training_domains(source.table, exposure))
         fit = fit_source(
             source,
             surveys,
             source.folds,
             torch.from_numpy(exposure.clock(source.steps)),
             choose_settings(source, config),
-            hierarchy=config.prior.hierarchy,
+            prior=Family(**config.prior.model_dump()),
+            feature_exposure=lambda code: _feature_exposure(code, source, clocks),
             seed=config.seed,
             workspace=source.workspace,
         )
         save_code(folder, source, fit.code)
         _save_fit(folder, source, fit, store)
-        exposure.clocks(source.steps, training_domains(source.table, exposure)).to_parquet(folder / "clocks.parquet")
+        clocks.to_parquet(folder / "clocks.parquet")
         write_json(
             folder / "fit.json",
             {
                 "steps": source.steps,
                 "components": {component.name: component.width for component in fit.layout.components},
                 "settings": asdict(fit.settings),
-                "prior": asdict(fit.presence.prior)
+                "prior": fit.presence.prior.describe(fit.layout)
                 | {name: getattr(fit.presence, name) for name in ("power", "warp", "overlap")},
                 "exposure": exposure.unit,
                 "exposure_source": exposure.origin,
+                "unidentified": [asdict(each) for each in fit.unidentified],
                 "sinks": int((fit.code.folds != source.folds).sum()),
             },
         )
+
+
+def _feature_exposure(code: Code, source: Activations, clocks: pd.DataFrame) -> torch.Tensor:
+    shares, values = feature_shares(code, source.table, clocks), clocks.to_numpy()
+    return torch.from_numpy(feature_exposure(shares, values[:, 0], values[:, 1:]))
 
 
 def save_code(folder: Path, source: Activations, code: Code) -> None:

@@ -115,6 +115,12 @@ class Run:
         sums = self.held_out.sum("component").to_dataframe()
         return pd.DataFrame({"fvu": sums["error"], "fvu_masked": sums["masked_error"]}).div(sums["variance"], axis=0)
 
+    @property
+    def unidentified(self) -> pd.DataFrame:
+        """Features whose edges the data cannot settle. Fits from before tdyn 0.3 list none."""
+        rows = [(each["kind"], tuple(each["features"])) for each in self.about.get("unidentified", [])]
+        return pd.DataFrame(rows, columns=["kind", "features"])
+
     @cached_property
     def code(self) -> CodeView:
         return CodeView(self._folder("fit"))

@@ -7,11 +7,13 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from crosscoders import InputError
+from crosscoders.priors.prior import DYNAMICS
 
 _COLUMNS = {"default": "probability"} | {
     name: name
     for name in (
         *("markov", "last_strength", "strength_history", "prior", "mask_history"),
+        *(f"prior_{name}" for name in DYNAMICS),
         *("copy_last", "base_rate", "shuffled_plan"),
     )
 }

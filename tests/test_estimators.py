@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy.sparse import csr_array
 
 from crosscoders.decoders import Regression
-from crosscoders.duplicates import merge_duplicates
+from crosscoders.duplicates import find_duplicates, merge_copies
 from crosscoders.fitting import Code
 from crosscoders.folds import FOLDS, HELD_OUT, assign_folds, is_training
 from crosscoders.gauge import Gauge
@@ -93,7 +93,8 @@ def test_duplicates_are_merged_and_the_reconstruction_kept():
         [0.6 * codes[:, 0], codes[:, 1] * halves, codes[:, 2:], 0.4 * codes[:, 0], codes[:, 1] * (1 - halves)]
     )
     decoder = torch.cat([directions, directions[:2]])
-    merged = merge_duplicates(csr_array(copied.numpy()), copied.T.cov(), decoder).toarray()
+    into = find_duplicates(copied.T.cov(), decoder)
+    merged = merge_copies(csr_array(copied.numpy()), into, np.ones(len(into))).toarray()
     assert merged.any(0).sum() == 6
     np.testing.assert_allclose(merged @ decoder.numpy(), codes.numpy(), rtol=1e-5)
 

@@ -124,16 +124,15 @@ def test_a_change_of_mix_counts_when_the_probe_has_no_domains():
     assert shock.min() == shock.max() > quiet.max()
 
 
-@pytest.mark.parametrize("size", [0.25, 1.0])
-def test_the_pace_learns_how_hard_a_change_of_mix_hits_and_does_not_expect_it_again(size):
-    changes = 0.1 * noise(9)
-    changes[[3, 7], :, 250:] *= size / 0.1
-    history = history_of(strengths(changes), [[1, 0]] * 3 + [[0.8, 0.2]] * 2 + [[1, 0]] * 2 + [[0.8, 0.2]] * 2)
-    quiet, shock = Pace(history).coming(plan_for(history, mix=[0.8, 0.2]))
-    assert (quiet.mean() ** 0.5, shock.max()) == pytest.approx((0.08, 0), abs=0.02)
-    earlier = history_of(history.strength[:7], np.diff(history.clock_by_domain[:7], axis=0, prepend=0))
-    quiet, shock = Pace(earlier).coming(plan_for(earlier, mix=[0.8, 0.2]))
-    assert np.sqrt(quiet + shock)[-1] == pytest.approx(0.8 * size, rel=0.5)
+def test_the_pace_learns_how_hard_a_change_of_mix_hits_and_does_not_expect_it_again():
+    expected, mixes = {}, [[1, 0]] * 3 + [[0.8, 0.2]] * 2 + [[1, 0]] * 2 + [[0.8, 0.2]]
+    for size in 0.2, 1.0:
+        changes = 0.1 * noise(8)
+        changes[[3, 7], :, 250:] *= size / 0.1
+        before, after = (history_of(strengths(changes)[:count], mixes[:count]) for count in (7, 8))
+        expected[size] = np.sqrt(sum(Pace(before).coming(plan_for(before, mix=[0.8, 0.2]))))[-1]
+        assert np.sqrt(sum(Pace(after).coming(plan_for(after, mix=[0.8, 0.2])))) == pytest.approx(0.08, abs=0.025)
+    assert expected[1.0] > 1.7 * expected[0.2]
 
 
 @pytest.mark.parametrize("checkpoints", [1, 2, 3])

@@ -27,6 +27,12 @@ def window(horizon: int) -> int:
     return TRANSITIONS + MEMORY + min(horizon, LONGEST_GAP) - 1
 
 
+def feature_exposure(domain_shares: np.ndarray, clock: np.ndarray, clock_by_domain: np.ndarray) -> np.ndarray:
+    """[interval, feature]: the mix, weighted by where each feature fires, less the features' mean."""
+    exposure = np.diff(clock_by_domain, axis=0) / np.diff(clock).clip(1e-300)[:, None] @ domain_shares.T
+    return exposure - exposure.mean(1, keepdims=True)
+
+
 @dataclass(frozen=True)
 class Plan:
     """The training that will have been done by the step to forecast, `horizon` checkpoints on."""

@@ -1,14 +1,16 @@
 """Every model, side by side, for one cutoff."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from crosscoders.outlook import Outlook
+from crosscoders.priors.prior import DYNAMICS, Family
 from tdyn.forecast import baselines
-from tdyn.forecast.history import SURE, History, Plan, window
+from tdyn.forecast.history import SURE, History, Plan, feature_exposure, window
 from tdyn.forecast.learner import Learner
 from tdyn.forecast.novelty import expected_novelty
 
@@ -27,13 +29,15 @@ BASELINES = {
 class Forecaster:
     """Each forecast is [component, feature], and depends on no other that was asked for."""
 
-    def __init__(self, history: History, pilots: Sequence[History] = (), hierarchy: bool = True, seed: int = 0) -> None:
-        self.history, self._pilots, self._hierarchy, self._seed = history, pilots, hierarchy, seed
+    def __init__(
+        self, history: History, pilots: Sequence[History] = (), family: Family | None = None, seed: int = 0
+    ) -> None:
+        self.history, self._pilots, self._family, self._seed = history, pilots, family or Family(), seed
         self._learners: dict[int, Learner] = {}
 
     def of(self, history: History) -> "Forecaster":
         """The same in all else."""
-        return Forecaster(history, self._pilots, self._hierarchy, self._seed)
+        return Forecaster(history, self._pilots, self._family, self._seed)
 
     def _learner(self, horizon: int) -> Learner:
         gap = self.history.gap(horizon)
@@ -55,15 +59,27 @@ class Forecaster:
     def _outlook(self) -> Outlook:
         recent = self.history.latest(window(1))
         value, error, clock = (torch.from_numpy(each) for each in (recent.strength, recent.error, recent.clock))
-        return Outlook(value, error, recent.layout, clock, self._hierarchy, self._seed)
+        exposure = feature_exposure(recent.domain_shares, recent.clock, recent.clock_by_domain)
+        return Outlook(value, error, recent.layout, clock, torch.from_numpy(exposure), self._seed)
 
-    def prior(self, plan: Plan) -> np.ndarray:
-        return self._outlook.presence(float(plan.clock)).double().numpy().clip(SURE, 1 - SURE)
+    def prior(self, plan: Plan, dynamics: str | None = None) -> np.ndarray:
+        """With the chosen prior, or with other dynamics in it."""
+        history, family = self.history, replace(self._family, dynamics=dynamics or self._family.dynamics)
+        clocks = (
+            np.array([history.clock[-1], plan.clock]),
+            np.array([history.clock_by_domain[-1], plan.clock_by_domain]),
+        )
+        exposure = torch.from_numpy(feature_exposure(history.domain_shares, *clocks)[0])
+        return self._outlook.presence(family, float(plan.clock), exposure).double().numpy().clip(SURE, 1 - SURE)
+
+    def priors(self, plan: Plan) -> dict[str, np.ndarray]:
+        each = {f"prior_{name}": self.prior(plan, name) for name in DYNAMICS}
+        return each | {"prior": each[f"prior_{self._family.dynamics}"]}
 
     @cached_property
     def _unexposed(self) -> "Forecaster":
         pilots = [pilot.without_exposure() for pilot in self._pilots]
-        return Forecaster(self.history.without_exposure(), pilots, self._hierarchy, self._seed)
+        return Forecaster(self.history.without_exposure(), pilots, self._family, self._seed)
 
     def strength_history(self, plan: Plan) -> np.ndarray:
         """The default model, told nothing of exposure."""
