@@ -68,17 +68,11 @@ def real(config: Path, out: Annotated[Path, typer.Option()]) -> None:
 
     value, error = (each[..., history.firing_rate > 0] / threshold for each in (eighth.value, eighth.error))
     density = StrengthDensity.fit(value, error, torch.Generator())
-    odds = (density.masses[density.edges[1:] > 1].sum()).logit()
-    presences = {
-        "evidence alone": (
-            density.evidence(eighth.value / threshold, eighth.error / threshold).log_ratio + odds
-        ).sigmoid()
-    }
+    presences = {"evidence alone": density.evidence(eighth.value / threshold, eighth.error / threshold).alone.sigmoid()}
     clock = torch.from_numpy(history.clock)
     exposure = torch.from_numpy(feature_exposure(history.domain_shares, history.clock, history.clock_by_domain))
-    forms = [*product(ALLOCATIONS, [Family().dynamics]), *product([Family().allocation], DYNAMICS)]
     seconds = {}
-    for (allocation, dynamics), hierarchy in product(dict.fromkeys(forms), (True, False)):
+    for allocation, dynamics, hierarchy in product(ALLOCATIONS, DYNAMICS, (True, False)):
         name, started = f"{allocation}, {'hierarchy' if hierarchy else 'flat'}, {dynamics}", time.perf_counter()
         family = Family(allocation, hierarchy, dynamics)
         presences[name] = infer_presence(

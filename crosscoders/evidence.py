@@ -12,6 +12,11 @@ _BINS_PER_OCTAVE = 2
 _OCTAVES_BELOW, _OCTAVES_ABOVE = 8, 7
 _SAMPLE = 2**14
 _EM_STEPS = 60
+_SURE = 1e-6
+_ERROR_OCTAVES = 6
+_LOGISTIC_WIDTH = 0.62
+_BORROWED = 5
+"""Measurements' worth of the overall histogram that each size of error gets."""
 _CHUNK = 2**15
 _TABLE_SHAPE, _TABLE_ERRORS, _TABLE_REACH = (128, 1024), (2.0 ** -(_OCTAVES_BELOW + 1), 500.0), 9.0
 _MOST_DIRECT = 2**18
@@ -26,18 +31,29 @@ class Evidence:
     above_if_off: Tensor
     """The probability that the true strength reaches the threshold, given the state."""
     above_if_on: Tensor
+    odds: float
+    """The log odds of the chain's state among all edges."""
 
-    def presence(self, on: Tensor) -> Tensor:
-        """P(B = 1), from the probability that the chain is on."""
-        return torch.lerp(self.above_if_off, self.above_if_on, on).clamp(0, 1)
+    def log_odds(self, on: Tensor) -> Tensor:
+        """Of B = 1, from the probability that the chain is on."""
+        return torch.lerp(self.above_if_off, self.above_if_on, on).logit_(eps=_SURE)
+
+    @property
+    def alone(self) -> Tensor:
+        """The log odds of B = 1 from each measurement alone."""
+        return self.log_odds((self.log_ratio + self.odds).sigmoid_())
 
 
 @dataclass(frozen=True)
 class StrengthDensity:
-    """A histogram of true strengths, in units of the threshold, with an edge at 1."""
+    """Histograms of true strengths, in units of the threshold and with an edge at 1, for each size of standard error.
+
+    A stronger edge has a larger error. One histogram for all would pull every noisy edge toward the many weak ones.
+    """
 
     edges: Tensor
     masses: Tensor
+    """[size of error, bin], summing to 1."""
 
     @classmethod
     def fit(cls, value: Tensor, error: Tensor, generator: torch.Generator) -> "StrengthDensity":
@@ -45,12 +61,14 @@ class StrengthDensity:
         octaves = torch.arange(-_OCTAVES_BELOW * _BINS_PER_OCTAVE, _OCTAVES_ABOVE * _BINS_PER_OCTAVE + 1)
         edges = torch.cat([torch.zeros(1), 2 ** (octaves / _BINS_PER_OCTAVE)]).to(value.device).double()
         chosen = torch.randint(value.numel(), (_SAMPLE,), generator=generator).to(value.device)
-        likelihood = _bin_likelihood(value.flatten()[chosen], error.flatten()[chosen], edges)
-        masses = torch.ones_like(edges[1:])
+        value, error = value.flatten()[chosen], error.flatten()[chosen]
+        likelihood, sizes = _bin_likelihood(value, error, edges), _sizes(error)
+        masses = torch.ones(sizes.shape[1], len(edges) - 1).to(edges)
         for _ in range(_EM_STEPS):
-            masses = masses * (likelihood.T @ (1 / (likelihood @ masses))) + 0.1
-            masses /= masses.sum()
-        return cls(edges, masses)
+            posterior = likelihood * (sizes @ (masses / masses.sum(1, keepdim=True)))
+            masses = sizes.T @ (posterior / posterior.sum(1, keepdim=True))
+            masses += _BORROWED * (masses.sum(0) + 1) / (masses.sum() + masses.shape[1])
+        return cls(edges, masses / masses.sum())
 
     def evidence(self, value: Tensor, error: Tensor, overlap: float = 0.0) -> Evidence:
         """Integrate each measurement's likelihood over the strengths that each state of the chain gives.
@@ -62,21 +80,25 @@ class StrengthDensity:
         octaves = ((self.edges[1:] + self.edges[:-1]) / 2).log2()
         above = (octaves > 0).double()
         on = torch.sigmoid(octaves / overlap) if overlap else above
-        states = self.masses[:, None] * torch.stack([1 - on, on], dim=1)
-        states /= states.sum(0)
+        states = torch.stack([1 - on, on], dim=1)
+        shares = self.masses.sum(0) @ states
+        states /= shares
         weights = torch.cat([states, states * above[:, None]], dim=1)
 
         def integrate(values: Tensor, errors: Tensor) -> Tensor:
             results = []
             for chunk in zip(values.flatten().split(_CHUNK), errors.flatten().split(_CHUNK), strict=True):
-                likelihood, part_above = (_bin_likelihood(*chunk, self.edges) @ weights).split(2, dim=1)
+                likelihood, part_above = (
+                    _bin_likelihood(*chunk, self.edges) * (_sizes(chunk[1]) @ self.masses) @ weights
+                ).split(2, dim=1)
                 log_ratio = likelihood.log().diff().clamp(-_MOST_EVIDENCE, _MOST_EVIDENCE)
                 results.append(torch.cat([log_ratio, part_above / likelihood], dim=1).float())
             return torch.cat(results).T.reshape(3, *values.shape)
 
-        return Evidence(
-            *(_interpolate(integrate, value, error) if value.numel() > _MOST_DIRECT else integrate(value, error))
+        log_ratio, if_off, if_on = (
+            _interpolate(integrate, value, error) if value.numel() > _MOST_DIRECT else integrate(value, error)
         )
+        return Evidence(log_ratio, if_off, if_on, float(shares.log().diff()))
 
 
 def _interpolate(function: Callable[[Tensor, Tensor], Tensor], value: Tensor, error: Tensor) -> Tensor:
@@ -99,8 +121,20 @@ def _interpolate(function: Callable[[Tensor, Tensor], Tensor], value: Tensor, er
     return torch.cat(results, dim=1).view(3, *value.shape)
 
 
+def _sizes(error: Tensor) -> Tensor:
+    """[measurement, size]: each error's share in the two sizes nearest to it."""
+    octaves = error.double().clamp(2.0**-_ERROR_OCTAVES, 2.0**_ERROR_OCTAVES).log2()
+    return (1 - (octaves[:, None] - torch.arange(-_ERROR_OCTAVES, _ERROR_OCTAVES + 1).to(octaves)).abs()).clamp_min(0)
+
+
 def _bin_likelihood(value: Tensor, error: Tensor, edges: Tensor) -> Tensor:
-    """[measurement, bin]: the normal likelihood, averaged over each bin."""
-    error = error.double().clamp_min(float(edges[1]) / 2)
-    value = torch.maximum(value.double(), -3 * error).clamp_max(float(edges[-1]))
-    return torch.special.ndtr((edges - value[:, None]) / error[:, None]).diff().div_(edges.diff()) + 1e-30
+    """[measurement, bin]: the likelihood, averaged over each bin.
+
+    A strength is a square, so its error grows with its root. The error is itself estimated from eight folds, which
+    gives tails like a logistic's.
+    """
+    error = error.double().clamp_min(float(edges[1]) / 2)[:, None]
+    value = torch.maximum(value.double()[:, None], -3 * error).clamp_max(float(edges[-1]))
+    clipped = value.clamp_min(0)
+    distance = 2 * (((edges + error) * (clipped + error)).sqrt() - clipped - error) + clipped - value
+    return torch.sigmoid(distance / (_LOGISTIC_WIDTH * error)).diff().div_(edges.diff()) + 1e-30

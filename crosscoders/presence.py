@@ -1,22 +1,30 @@
-"""Presence: the probability that an edge's true strength is at least the threshold."""
+"""Presence: the probability that an edge's true strength is at least the threshold.
+
+    logit presence = alone + power · (what the chain adds) + tilt · (how much the component holds at that step)
+
+`alone` is from the edge's own measurement. The two weights are those with which half of the documents best predict
+the other half: one probe's errors recur at every checkpoint, and a chain takes them for new evidence each time.
+"""
 
 from dataclasses import dataclass
-from functools import cache
 
+import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from crosscoders.evidence import StrengthDensity
+from crosscoders.evidence import Evidence, StrengthDensity
 from crosscoders.layout import Layout
 from crosscoders.priors import Family, MaskModel, Prior, Setting, learn_prior
 from crosscoders.strength import Strength
 
-_POWERS = (1.0, 0.7, 0.4)
 _WARPS = (1.0, 0.5, 0.25)
-_OVERLAPS = (0.0, 0.15, 0.4, 1.0)
-_FEATURES_FOR_PRIOR, _FEATURES_FOR_CHOICES = 1024, 128
+_OVERLAPS = (0.0, 0.4, 1.0)
+_FEATURES_FOR_PRIOR, _FEATURES_FOR_CHOICES = 1024, 256
 _EDGE_STEPS_FOR_PRIOR, _EDGE_STEPS_FOR_CHOICES, _EDGE_STEPS_AT_ONCE = 2**23, 2**20, 2**23
+_USUAL_EDGES = 5
+"""A component's prevalence is shrunk to that of all by this many edges' worth."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,9 @@ class Presence:
     """[step, component, feature], smoothed: it has read every checkpoint."""
     prior: Prior
     power: float
-    """What the likelihood was raised to, because one probe's errors recur at every checkpoint."""
+    """What the chain's word on an edge was raised to."""
+    tilt: float
+    """The weight of the component's own prevalence. It is 0 under a flat prior."""
     warp: float
     """The chain's clock is exposure to this power. Below 1, a token counts for more early in training."""
     overlap: float
@@ -76,34 +86,54 @@ def infer_presence(
     sample, few = some(_FEATURES_FOR_PRIOR, _EDGE_STEPS_FOR_PRIOR), some(_FEATURES_FOR_CHOICES, _EDGE_STEPS_FOR_CHOICES)
     value, error, gap = measured(sample)
     density = StrengthDensity.fit(value, error, generator)
-    halves = [((value + sign * gap)[..., : len(few)], error[..., : len(few)] * 2**0.5) for sign in (1, -1)]
-    warp, prior = choose_warp(family.guess(layout, len(live)), layout, clock, density.evidence(*halves[0]).log_ratio)
+    first, error_of_half, in_few = value + gap, error * 2**0.5, (..., slice(len(few)))
+    half_density = StrengthDensity.fit(first, error_of_half, generator)
+    half = first[in_few], error_of_half[in_few]
+    warp, prior = choose_warp(family.guess(layout, len(live)), layout, clock, half_density.evidence(*half).log_ratio)
     setting = warped(layout, clock, warp, exposure)
-    overlap, power, prior = _choose_likelihood(prior, setting.of(few), density, halves)
-    prior, _ = learn_prior(prior, setting.of(sample), power * density.evidence(value, error, overlap).log_ratio)
+    alone = half_density.evidence(first, error_of_half).alone
+    holding = _holding(alone.sigmoid().sum(2, keepdim=True), len(sample)) * family.hierarchy
+    trials = []
+    for overlap in _OVERLAPS:
+        evidence = half_density.evidence(*half, overlap)
+        learned = learn_prior(prior, setting.of(few), evidence.log_ratio)[0]
+        added = _chain_log_odds(MaskModel(learned, setting.of(few)), evidence, exact=True) - alone[in_few]
+        trials.append((*_weigh(alone[in_few], added, holding, (value - gap)[in_few] >= 1), overlap, learned))
+    _, power, tilt, overlap, prior = min(trials, key=lambda trial: trial[0])
+    prior, _ = learn_prior(prior, setting.of(sample), density.evidence(value, error, overlap).log_ratio)
 
-    probability, exact = torch.zeros_like(strength.value), strength.value.numel() <= _EDGE_STEPS_AT_ONCE
+    log_odds, held = torch.full_like(strength.value, -torch.inf), torch.zeros(*value.shape[:2], 1, device=device)
     for features in live.sort().values.split(max(_EDGE_STEPS_AT_ONCE // per_feature, 1)):
         value, error, _ = measured(features)
-        evidence = density.evidence(value, error, overlap)
-        on = MaskModel(prior, setting.of(features)).smooth(power * evidence.log_ratio, exact).probability
-        probability.index_copy_(2, features, (evidence.presence(on) * ((value != 0) | (error != 0))).cpu())
-    return Presence(probability, prior, power, warp, overlap)
+        model, evidence = MaskModel(prior, setting.of(features)), density.evidence(value, error, overlap)
+        alone, unmeasured = evidence.alone, (value == 0) & (error == 0)
+        held += alone.sigmoid().masked_fill_(unmeasured, 0).sum(2, keepdim=True)
+        alone.lerp_(_chain_log_odds(model, evidence, exact=log_odds.numel() <= _EDGE_STEPS_AT_ONCE), power)
+        log_odds.index_copy_(2, features, alone.masked_fill_(unmeasured, -torch.inf).cpu())
+    probability = log_odds.add_(tilt * _holding(held, len(live)).cpu()).sigmoid_()
+    return Presence(probability, prior, power, tilt, warp, overlap)
 
 
-def _choose_likelihood(
-    start: Prior, setting: Setting, density: StrengthDensity, halves: list[tuple[Tensor, Tensor]]
-) -> tuple[float, float, Prior]:
-    """The overlap and power with which half of the documents best predict the other half, and their prior."""
-    first = {overlap: density.evidence(*halves[0], overlap) for overlap in _OVERLAPS}
-    second = density.evidence(*halves[1]).log_ratio
-    priors = {overlap: learn_prior(start, setting, first[overlap].log_ratio)[0] for overlap in _OVERLAPS}
+def _chain_log_odds(model: MaskModel, evidence: Evidence, exact: bool) -> Tensor:
+    return evidence.log_odds(model.smooth(evidence.log_ratio, exact).probability)
 
-    @cache
-    def score(overlap: float, power: float) -> float:
-        on = MaskModel(priors[overlap], setting).smooth(power * first[overlap].log_ratio).probability
-        log_odds = first[overlap].presence(on).logit(eps=1e-6)
-        return float((softplus(log_odds + second) - softplus(log_odds)).mean())
 
-    overlap = max(_OVERLAPS, key=lambda each: score(each, 1.0))
-    return overlap, max(_POWERS, key=lambda each: score(overlap, each)), priors[overlap]
+def _holding(held: Tensor, features: int) -> Tensor:
+    """[step, component, 1]: the logit of each one's prevalence, less that of all, from the features that it holds."""
+    usual = (held.mean() / features).clamp(1e-6, 1 - 1e-6)
+    return ((held + _USUAL_EDGES * usual) / (features + _USUAL_EDGES)).logit() - usual.logit()
+
+
+def _weigh(alone: Tensor, added: Tensor, holding: Tensor, other_half: Tensor) -> tuple[float, float, float]:
+    """The log loss on the other half, and the weights of `added` and `holding` relative to that of `alone`.
+
+    The other half's own noise shrinks all three alike.
+    """
+    inputs = torch.stack(torch.broadcast_tensors(alone, added, holding), -1).flatten(0, 2).double().cpu().numpy()
+    outcome = other_half.flatten().cpu().numpy()
+    if outcome.all() or not outcome.any():
+        return 0.0, 1.0, 0.0
+    fitted = LogisticRegression(solver="newton-cholesky").fit(inputs, outcome)
+    own, *others = fitted.coef_[0]
+    power, tilt = (np.array(others) / max(own, 1e-9)).clip(0, 1).tolist()
+    return log_loss(outcome, fitted.predict_proba(inputs)), power, tilt

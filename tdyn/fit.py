@@ -83,7 +83,7 @@ def fit_series(source: Activations, config: Config, schedule: Schedule, store: S
                 "components": {component.name: component.width for component in fit.layout.components},
                 "settings": asdict(fit.settings),
                 "prior": fit.presence.prior.describe(fit.layout)
-                | {name: getattr(fit.presence, name) for name in ("power", "warp", "overlap")},
+                | {name: getattr(fit.presence, name) for name in ("power", "tilt", "warp", "overlap")},
                 "exposure": exposure.unit,
                 "exposure_source": exposure.origin,
                 "unidentified": [asdict(each) for each in fit.unidentified],

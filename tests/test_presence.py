@@ -25,7 +25,7 @@ def test_much_evidence_is_read_from_a_table_with_no_loss(overlap):
     value = (1.5 * true).exp() + error * noise
     density = StrengthDensity.fit(value, error, generator)
     table, direct = density.evidence(value, error, overlap), density.evidence(value[:50_000], error[:50_000], overlap)
-    misses = (table.presence(table.log_ratio.sigmoid())[:50_000] - direct.presence(direct.log_ratio.sigmoid())).abs()
+    misses = (table.alone[:50_000].sigmoid() - direct.alone.sigmoid()).abs()
     assert misses.quantile(0.999) < 0.005
 
 
