@@ -53,13 +53,14 @@ def calibration_error(probability: Tensor, outcome: Tensor) -> float:
 
 
 @app.command()
-def real(config: Path, out: Annotated[Path, typer.Option()]) -> None:
+def real(config: Path, out: Annotated[Path, typer.Option()], draw: int = 3) -> None:
+    """`draw` seeds the choice of the eighth."""
     pipeline = Pipeline(config, out)
     run, source = pipeline.fit(), pipeline.source
     code, history, threshold = load_code(run.code), load_history(run), run.about["settings"]["threshold"]
     surveys = dict(enumerate(extract(source, Store(out), len(source.steps))))
     documents = torch.tensor(source.table["document"].to_numpy())
-    place = torch.randperm(int(documents.max()) + 1, generator=torch.Generator().manual_seed(1))[documents]
+    place = torch.randperm(int(documents.max()) + 1, generator=torch.Generator().manual_seed(draw))[documents]
     parts = []
     for used in place % 8 == 0, place % 8 > 0:
         folds = torch.where(used & (code.folds != EXCLUDED), place // 8 % FOLDS, EXCLUDED)

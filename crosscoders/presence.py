@@ -92,7 +92,7 @@ def infer_presence(
     warp, prior = choose_warp(family.guess(layout, len(live)), layout, clock, half_density.evidence(*half).log_ratio)
     setting = warped(layout, clock, warp, exposure)
     alone = half_density.evidence(first, error_of_half).alone
-    holding = _holding(alone.sigmoid().sum(2, keepdim=True), len(sample)) * family.hierarchy
+    holding = _holding(_tally(alone), len(sample)) * family.hierarchy
     trials = []
     for overlap in _OVERLAPS:
         evidence = half_density.evidence(*half, overlap)
@@ -102,15 +102,15 @@ def infer_presence(
     _, power, tilt, overlap, prior = min(trials, key=lambda trial: trial[0])
     prior, _ = learn_prior(prior, setting.of(sample), density.evidence(value, error, overlap).log_ratio)
 
-    log_odds, held = torch.full_like(strength.value, -torch.inf), torch.zeros(*value.shape[:2], 1, device=device)
+    log_odds, tally = torch.full_like(strength.value, -torch.inf), torch.zeros((), device=device)
     for features in live.sort().values.split(max(_EDGE_STEPS_AT_ONCE // per_feature, 1)):
         value, error, _ = measured(features)
         model, evidence = MaskModel(prior, setting.of(features)), density.evidence(value, error, overlap)
         alone, unmeasured = evidence.alone, (value == 0) & (error == 0)
-        held += alone.sigmoid().masked_fill_(unmeasured, 0).sum(2, keepdim=True)
+        tally = tally + _tally(alone.masked_fill(unmeasured, -torch.inf))
         alone.lerp_(_chain_log_odds(model, evidence, exact=log_odds.numel() <= _EDGE_STEPS_AT_ONCE), power)
         log_odds.index_copy_(2, features, alone.masked_fill_(unmeasured, -torch.inf).cpu())
-    probability = log_odds.add_(tilt * _holding(held, len(live)).cpu()).sigmoid_()
+    probability = log_odds.add_(tilt * _holding(tally, len(live)).cpu()).sigmoid_()
     return Presence(probability, prior, power, tilt, warp, overlap)
 
 
@@ -118,22 +118,31 @@ def _chain_log_odds(model: MaskModel, evidence: Evidence, exact: bool) -> Tensor
     return evidence.log_odds(model.smooth(evidence.log_ratio, exact).probability)
 
 
-def _holding(held: Tensor, features: int) -> Tensor:
-    """[step, component, 1]: the logit of each one's prevalence, less that of all, from the features that it holds."""
+def _tally(log_odds: Tensor) -> Tensor:
+    """[2, step, component, 1]: the features that each one holds, and how many are in doubt."""
+    held = log_odds.sigmoid()
+    return torch.stack([held.sum(2, keepdim=True), (held * (1 - held)).sum(2, keepdim=True)])
+
+
+def _holding(tally: Tensor, features: int) -> Tensor:
+    """[step, component, 1]: the logit of each one's prevalence, centred so that it tips as many edges on as off."""
+    held, doubtful = tally
     usual = (held.mean() / features).clamp(1e-6, 1 - 1e-6)
-    return ((held + _USUAL_EDGES * usual) / (features + _USUAL_EDGES)).logit() - usual.logit()
+    logit = ((held + _USUAL_EDGES * usual) / (features + _USUAL_EDGES)).logit()
+    return logit - (logit * doubtful).sum() / doubtful.sum().clamp_min(1e-30)
 
 
 def _weigh(alone: Tensor, added: Tensor, holding: Tensor, other_half: Tensor) -> tuple[float, float, float]:
-    """The log loss on the other half, and the weights of `added` and `holding` relative to that of `alone`.
+    """The log loss on the other half, and the weights of `added` and `holding`.
 
-    The other half's own noise shrinks all three alike.
+    The other half's noise shrinks all weights. That of `added` is taken relative to that of `alone`, so that errors
+    that do not recur give the chain its full weight. That of `holding` is left shrunk, which predicts better.
     """
     inputs = torch.stack(torch.broadcast_tensors(alone, added, holding), -1).flatten(0, 2).double().cpu().numpy()
     outcome = other_half.flatten().cpu().numpy()
     if outcome.all() or not outcome.any():
         return 0.0, 1.0, 0.0
     fitted = LogisticRegression(solver="newton-cholesky").fit(inputs, outcome)
-    own, *others = fitted.coef_[0]
-    power, tilt = (np.array(others) / max(own, 1e-9)).clip(0, 1).tolist()
+    own, chain, component = fitted.coef_[0]
+    power, tilt = np.clip([chain / max(own, 1e-9), component], 0, 1).tolist()
     return log_loss(outcome, fitted.predict_proba(inputs)), power, tilt
