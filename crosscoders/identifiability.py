@@ -9,10 +9,11 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from crosscoders.duplicates import correlation_of
+from crosscoders.duplicates import SAME_CODE, correlation_of
 
 _LEAST_OWN_VARIANCE = 0.02
 _STRONG_TIE = 0.3
+_RIDGE = 1e-5
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,21 @@ class Unidentified:
 
 def find_unidentified(gram: Tensor, squares: Tensor) -> list[Unidentified]:
     """From the code's centred AᵀA, and each feature's Σa²."""
-    gram, firing = gram.double().cpu(), squares.cpu() > 0
-    constant = firing & (gram.diagonal() < _LEAST_OWN_VARIANCE * squares.cpu())
+    firing = squares > 0
+    constant = firing & (gram.diagonal() < _LEAST_OWN_VARIANCE * squares)
     varying = (firing & ~constant).nonzero()[:, 0]
-    correlation = correlation_of(gram[varying[:, None], varying])
-    precision = torch.cholesky_inverse(torch.linalg.cholesky(correlation + 1e-3 * torch.eye(len(varying))))
-    tied = (precision.diagonal() > 1 / _LEAST_OWN_VARIANCE).nonzero()[:, 0]
-    # Each is joined to those that it mostly follows from: its strong partial correlations.
-    ties = np.zeros(precision.shape, bool)
-    ties[tied.numpy()] = (correlation_of(precision)[tied].abs() > _STRONG_TIE).numpy()
-    labels = connected_components(csr_array(ties), directed=False)[1]
+    correlation = correlation_of(gram[varying[:, None], varying]).double()
+    correlation.diagonal().add_(_RIDGE)
+    precision = torch.linalg.inv(correlation)
+    spreads = precision.diagonal().abs().sqrt()
+    tied = (spreads > _LEAST_OWN_VARIANCE**-0.5).nonzero()[:, 0]
+    # Each is joined to those that it mostly follows from: its near copies, and its strong partial correlations.
+    partial = (precision[tied] / spreads / spreads[tied, None]).abs()
+    strongest = partial.topk(min(2, len(varying))).values[:, -1:]
+    rows, columns = ((partial >= strongest.clamp_max(_STRONG_TIE)) | (correlation[tied] > SAME_CODE)).nonzero().T
+    ties = csr_array((np.ones(len(rows)), (tied[rows].cpu().numpy(), columns.cpu().numpy())), shape=precision.shape)
+    varying, tied = varying.cpu(), tied.cpu()
+    labels = connected_components(ties, directed=False)[1]
     groups = (varying[labels == label] for label in np.unique(labels[tied.numpy()]))
     found = [Unidentified("constant", (feature,)) for feature in constant.nonzero()[:, 0].tolist()]
     return found + [Unidentified("together", tuple(group.tolist())) for group in groups]

@@ -1,5 +1,7 @@
 """A prior's own forecast: each edge's chain, filtered to the last checkpoint and run on through more training."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,8 @@ class Outlook:
 
     def presence(self, family: Family, clock: float, exposure: Tensor) -> Tensor:
         """[component, feature], once `clock` of training has been done in all, with this [feature] exposure."""
+        if self._clock[-1] == self._clock[0]:
+            family = replace(family, dynamics="refresh")  # the only one that does not drift before it has learned
         if family not in self._models:
             start, few = family.guess(self._setting.layout, len(self._live)), slice(_FEATURES_FOR_PRIOR)
             self._models[family] = MaskModel(learn_prior(start, self._setting.of(few), self._sample)[0], self._setting)

@@ -20,6 +20,8 @@ from crosscoders.priors import Family, MaskModel, Prior, Setting, learn_prior
 from crosscoders.strength import Strength
 
 _WARPS = (1.0, 0.5, 0.25)
+_WARP_MARGIN = 3.0
+"""The nats by which a warp must beat the plain clock."""
 _OVERLAPS = (0.0, 0.4, 1.0)
 _FEATURES_FOR_PRIOR, _FEATURES_FOR_CHOICES = 1024, 256
 _EDGE_STEPS_FOR_PRIOR, _EDGE_STEPS_FOR_CHOICES, _EDGE_STEPS_AT_ONCE = 2**23, 2**20, 2**23
@@ -49,12 +51,10 @@ def warped(layout: Layout, clock: Tensor, warp: float, exposure: Tensor | None =
 
 
 def choose_warp(start: Prior, layout: Layout, clock: Tensor, evidence: Tensor) -> tuple[float, Prior]:
-    """The one that best explains the evidence, and its prior."""
-    learned = {}
-    for warp in _WARPS:
-        learned[warp] = learn_prior(start, warped(layout, clock, warp), evidence)
-        start = learned[warp][0]
-    best = max(_WARPS, key=lambda each: learned[each][1])
+    """The one that best explains the evidence, and its prior. One interval cannot tell them apart."""
+    warps = _WARPS if (clock.diff() > 0).sum() > 1 else _WARPS[:1]
+    learned = {warp: learn_prior(start, warped(layout, clock, warp), evidence) for warp in warps}
+    best = max(warps, key=lambda warp: learned[warp][1] - _WARP_MARGIN / evidence.shape[2] * (warp != 1))
     return best, learned[best][0]
 
 

@@ -13,6 +13,7 @@ _LEAST_FEATURES = 5
 _GROUPS_NAMED = 5
 _UNIDENTIFIED = {
     "constant": "Features that hardly vary, so that a component's mean absorbs them",
+    "merged": "Features that always fired together or wrote alike, for which the first now stands",
     "together": "Features whose codes follow from each other, so that only their sum is known",
 }
 
@@ -56,10 +57,9 @@ def _describe_limits(run: Run) -> list[str]:
             "dictionary without limit. That mostly reflects the threshold: judge the size by FVU and coverage."
         )
     for kind, groups in run.unidentified.groupby("kind")["features"]:
-        if kind in _UNIDENTIFIED:
-            named = "; ".join(", ".join(map(str, group)) for group in groups[:_GROUPS_NAMED])
-            more = f" and {len(groups) - _GROUPS_NAMED} more" if len(groups) > _GROUPS_NAMED else ""
-            sentences.append(f"{_UNIDENTIFIED[kind]}: {named}{more}.")
+        named = "; ".join(", ".join(map(str, group)) for group in groups.head(_GROUPS_NAMED))
+        more = f"; and {len(groups) - _GROUPS_NAMED} more" if len(groups) > _GROUPS_NAMED else ""
+        sentences.append(f"{_UNIDENTIFIED[kind]}: {named}{more}.")
     return sentences
 
 

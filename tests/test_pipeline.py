@@ -117,6 +117,21 @@ def test_a_checkpoint_slipped_in_before_the_cutoff_hides_the_forecast(series, tm
     assert not pipeline(series, tmp_path / "out").fit().has("forecast")
 
 
+@pytest.mark.parametrize(
+    ("allocation", "hierarchy", "dynamics"),
+    [("one-parameter", False, "markov"), ("stick-breaking", True, "dependent"), ("finite", True, "sticky")],
+)
+def test_each_part_of_the_prior_can_be_chosen(allocation, hierarchy, dynamics, toy, finished, out):
+    run = pipeline(toy, out, f"prior={{allocation: {allocation}, hierarchy: {hierarchy}, dynamics: {dynamics}}}").fit()
+    prior = json.loads((out / "summary.json").read_text())["prior"]
+    assert (prior["allocation"], bool(prior["concentration"]), prior["dynamics"]) == (allocation, hierarchy, dynamics)
+    assert 0.5 < prior["persistence"] < 1
+    assert 0 < prior["occupied"] <= 64 < prior["occupied"] + prior["dropped"]
+    assert not run.presence.equals(finished.presence)
+    assert (run.mask == finished.mask).mean() > 0.95
+    assert f"prior_{dynamics}" in set(finished.scores["model"])
+
+
 def test_a_config_can_be_built_in_python(toy, tmp_path):
     config = Config(series=[toy / "checkpoint-150"], probe=toy / "probe.jsonl", dictionary={"steps": 50}, tasks=[])
     assert Pipeline(config, tmp_path, progress=False).fit().presence.shape == (1, 6, 64)

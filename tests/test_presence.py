@@ -34,7 +34,8 @@ def test_evidence_grows_with_distance_from_the_threshold_and_with_precision():
     density = StrengthDensity.fit(true, torch.full_like(true, 0.1), torch.Generator())
     values = torch.tensor([-0.3, 0.5, 0.9, 1.1, 2.0, 500.0])
     sharp, vague = (density.evidence(values, torch.full_like(values, error)).log_ratio for error in (0.1, 1000.0))
-    assert (sharp.diff() >= 0).all()
+    assert sharp[0] < -5
+    assert (sharp[1:].diff() >= 0).all()
     assert torch.equal(sharp > 0, values > 1)
     assert vague.abs().max() < 0.01
 
@@ -57,6 +58,28 @@ def test_the_clock_is_warped_when_early_training_changes_more():
     for warp in 1.0, 0.5:
         mask = draw_masks(rng, np.diff(clock**warp), features=128)
         assert presence_of(mask, clock, *0.4 * rng.standard_normal((2, *mask.shape))).warp == warp
+
+
+def test_one_interval_leaves_the_clock_as_it_is():
+    rng = np.random.default_rng(0)
+    mask = draw_masks(rng, np.ones(1), features=128)
+    assert presence_of(mask, np.arange(2.0), *0.4 * rng.standard_normal((2, *mask.shape))).warp == 1
+
+
+def test_the_hierarchy_uses_what_a_component_holds_when_errors_recur():
+    rng = np.random.default_rng(0)
+    true = np.exp(
+        rng.standard_normal((16, 1)) + rng.standard_normal((16, 256)) + 0.1 * rng.standard_normal((6, 16, 256))
+    )
+    noise, gap = 0.5 * rng.standard_normal((2, 1, 16, 256)).repeat(6, 1)
+    strength = Strength(*(torch.tensor(each).float() for each in (true + noise, np.full(true.shape, 0.5), gap)))
+    hierarchical, flat = (
+        infer_presence(strength, 1.0, LAYOUT, torch.arange(6.0), Family(hierarchy=each), torch.Generator(), CPU)
+        for each in (True, False)
+    )
+    assert (hierarchical.tilt > 0.2, flat.tilt) == (True, 0)
+    briers = [np.mean((each.probability.numpy() - (true >= 1)) ** 2) for each in (hierarchical, flat)]
+    assert briers[0] < 0.95 * briers[1]
 
 
 def test_small_precise_crossings_are_not_smoothed_away():

@@ -21,6 +21,7 @@ _LOGITS = np.array([-10, -7, -5.3, -4.1, -3.1, -2.3, -1.6, -1, -0.4, 0.2, 0.8, 1
 _SCORES = np.linspace(-2, 2, 5)
 _MOST_EVIDENCE = 14.0
 _CHUNK_NUMBERS = {"cpu": 2**18, "cuda": 2**24}
+_NUMBERS_OVER_ALL_STEPS = 2**27
 _EXACT_EDGE_STEPS, _THINNED_POINTS = 4_000_000, 12
 
 
@@ -146,7 +147,8 @@ class MaskModel:
             raise InputError(f"evidence must be [step, component, feature], from {expected}; got {evidence.shape}")
         per_feature = evidence.shape[1] * self._log_prior.numel()
         per_feature *= 1 if isinstance(self.prior.dynamics, TwoState) else len(_LOGITS) // 2
-        size = max(_CHUNK_NUMBERS.get(evidence.device.type, _CHUNK_NUMBERS["cpu"]) // per_feature, 1)
+        numbers = _CHUNK_NUMBERS.get(evidence.device.type, _CHUNK_NUMBERS["cpu"])
+        size = max(min(numbers, _NUMBERS_OVER_ALL_STEPS // len(evidence)) // per_feature, 1)
         for features in (slice(start, start + size) for start in range(0, evidence.shape[2], size)):
             yield self.setting.of(features), evidence[..., features].clamp(-_MOST_EVIDENCE, _MOST_EVIDENCE).exp_()
 

@@ -109,7 +109,8 @@ class Prior:
         taken = -np.expm1(self._log_column(np.zeros(len(layout.components), bool), layout))
         features = self.allocation.features * np.diff(self.allocation.cdf(ends))
         occupied = float(features @ taken)
-        return Counts(occupied, float(features @ shared), self.allocation.untruncated(ends, taken / shared) - occupied)
+        dropped = max(self.allocation.untruncated(ends, taken / shared) - occupied, 0.0)
+        return Counts(occupied, float(features @ shared), dropped)
 
     def long_run(self, layout: Layout) -> dict[str, float]:
         """The share of edges that are on in the long run, and of those the share kept over a unit interval.

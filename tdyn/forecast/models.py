@@ -14,6 +14,7 @@ from tdyn.forecast.history import SURE, History, Plan, feature_exposure, window
 from tdyn.forecast.learner import Learner
 from tdyn.forecast.novelty import expected_novelty
 
+_MOST_EDGES_FOR_DEPENDENT = 200_000
 BASELINES = {
     each.__name__: each
     for each in (
@@ -73,7 +74,10 @@ class Forecaster:
         return self._outlook.presence(family, float(plan.clock), exposure).double().numpy().clip(SURE, 1 - SURE)
 
     def priors(self, plan: Plan) -> dict[str, np.ndarray]:
-        each = {f"prior_{name}": self.prior(plan, name) for name in DYNAMICS}
+        """The chosen prior, and it with each dynamics. The dependent buffet would swamp a large job's cost."""
+        small = self.history.strength[-1].size <= _MOST_EDGES_FOR_DEPENDENT
+        names = [name for name in DYNAMICS if small or name != "dependent" or name == self._family.dynamics]
+        each = {f"prior_{name}": self.prior(plan, name) for name in names}
         return each | {"prior": each[f"prior_{self._family.dynamics}"]}
 
     @cached_property
