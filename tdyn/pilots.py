@@ -8,7 +8,8 @@ from pathlib import Path
 from crosscoders import InputError
 from tdyn.fit import load_history
 from tdyn.forecast.history import History
-from tdyn.results import MissingResult, Run
+from tdyn.results import Run
+from tdyn.run_folder import MissingResult
 from tdyn.series import Checkpoint
 from tdyn.store import Store
 

@@ -80,7 +80,11 @@ def _read_trainer_state(path: Path, step: int | None = None) -> Exposure | None:
     try:
         state = json.loads(path.read_bytes())
         now, end = int(state["global_step"]), int(state.get("max_steps") or 0)
-        logs = {int(row["step"]): float(row["learning_rate"]) for row in state["log_history"] if "learning_rate" in row}
+        logs = {
+            int(row["step"]): float(row["learning_rate"])
+            for row in state["log_history"]
+            if row.get("learning_rate") is not None
+        }
         tokens = float(state.get("num_input_tokens_seen") or 0)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"cannot read {path} as a Trainer's state: {error!r}") from error

@@ -35,3 +35,16 @@ def test_format_1_of_the_first_release_is_summarised_and_reported(tmp_path):
     assert len(run.timeline) == 16
     write_report(run, summarise(run))
     assert "Lineage was not traced" in (run.folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_format_1_of_the_second_release_opens_whole_and_is_reported(tmp_path):
+    run = open_run(shutil.copytree(DATA / "format-1-by-0.2", tmp_path / "run"))
+    then, now = json.loads((run.folder / "summary.json").read_text()), summarise(run)
+    assert all(now[key] == then[key] for key in ("prior", "events", "verdicts", "audit", "seconds"))
+    assert list(run.scores["brier"]) == pytest.approx([row["brier"] for row in then["scores"]])
+    assert run.forecast.attrs["shares_fit"]
+    assert [each.probability.shape for each in run.stored_forecasts] == [(1, 3, 16)]
+    assert run.novelty.isnull().all()
+    assert run.case_scores.empty
+    write_report(run, now)
+    assert "Backtest" in (run.folder / "report.html").read_text(encoding="utf-8")

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from crosscoders.planted import plant
 from tdyn import Config, InputError, Pipeline, open_run
 from tdyn.cli import app
-from tdyn.results import MissingResult
+from tdyn.run_folder import MissingResult
 from tests.conftest import SMALL, pipeline, redone
 
 STEPS = [0, 30, 60, 90, 120, 150]
