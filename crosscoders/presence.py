@@ -23,6 +23,8 @@ _WARPS = (1.0, 0.5, 0.25)
 _WARP_MARGIN = 3.0
 """The nats by which a warp must beat the plain clock."""
 _OVERLAPS = (0.0, 0.4, 1.0)
+_OVERLAP_MARGIN = 1.01
+"""The widest overlap with a loss within this factor of the best is taken: a sharp chain chosen by luck is too sure."""
 _FEATURES_FOR_PRIOR, _FEATURES_FOR_CHOICES = 1024, 256
 _EDGE_STEPS_FOR_PRIOR, _EDGE_STEPS_FOR_CHOICES, _EDGE_STEPS_AT_ONCE = 2**23, 2**20, 2**23
 _USUAL_EDGES = 5
@@ -99,7 +101,8 @@ def infer_presence(
         learned = learn_prior(prior, setting.of(few), evidence.log_ratio)[0]
         added = _chain_log_odds(MaskModel(learned, setting.of(few)), evidence, exact=True) - alone[in_few]
         trials.append((*_weigh(alone[in_few], added, holding, (value - gap)[in_few] >= 1), overlap, learned))
-    _, power, tilt, overlap, prior = min(trials, key=lambda trial: trial[0])
+    least = min(trial[0] for trial in trials)
+    _, power, tilt, overlap, prior = [trial for trial in trials if trial[0] <= _OVERLAP_MARGIN * least][-1]
     prior, _ = learn_prior(prior, setting.of(sample), density.evidence(value, error, overlap).log_ratio)
 
     log_odds, tally = torch.full_like(strength.value, -torch.inf), torch.zeros((), device=device)
