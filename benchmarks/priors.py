@@ -53,7 +53,7 @@ def calibration_error(probability: Tensor, outcome: Tensor) -> float:
 
 
 @app.command()
-def real(config: Path, out: Annotated[Path, typer.Option()], draw: int = 3) -> None:
+def real(config: Path, out: Annotated[Path, typer.Option()], draw: int = 4) -> None:
     """`draw` seeds the choice of the eighth."""
     pipeline = Pipeline(config, out)
     run, source = pipeline.fit(), pipeline.source
@@ -82,7 +82,7 @@ def real(config: Path, out: Annotated[Path, typer.Option()], draw: int = 3) -> N
         seconds[name] = time.perf_counter() - started
 
     by_feature = pd.DataFrame({name: log_loss(each, outcome).mean((0, 1))[scored] for name, each in presences.items()})
-    behind = by_feature.sub(by_feature[f"{Family().allocation}, hierarchy, {Family().dynamics}"], axis=0)
+    behind = by_feature.sub(by_feature["finite, hierarchy, refresh"], axis=0)
     draws = (
         np.random.default_rng(0).multinomial(len(behind), np.full(len(behind), 1 / len(behind)), 2000)
         @ behind
@@ -90,7 +90,7 @@ def real(config: Path, out: Annotated[Path, typer.Option()], draw: int = 3) -> N
     )
     table = {
         "log_loss": by_feature.mean(),
-        "behind_default": behind.mean(),
+        "behind_refresh": behind.mean(),
         "low": draws.quantile(0.025),
         "high": draws.quantile(0.975),
         "calibration_error": {
@@ -114,7 +114,7 @@ def recovery(first_seed: int = 100) -> None:
         )
         mask = prior.sample(setting, rng)
         evidence = (2 * (2 * mask + torch.from_numpy(rng.standard_normal(mask.shape))) - 2).float()
-        found = learn_prior(Family().guess(setting.layout, 1000), setting, evidence)[0]
+        found = learn_prior(Family(dynamics="refresh").guess(setting.layout, 1000), setting, evidence)[0]
         assert found.concentration is not None
         rows.append(
             {

@@ -27,7 +27,8 @@ class Outlook:
         value, error = value[..., self._live], error[..., self._live]
         self._evidence = StrengthDensity.fit(value, error, generator).evidence(value, error).log_ratio
         self._sample = self._evidence[..., :_FEATURES_FOR_PRIOR]
-        self._warp, _ = choose_warp(Family().guess(layout, len(self._live)), layout, clock, self._sample)
+        start = Family(dynamics="refresh").guess(layout, len(self._live))  # one clock serves every family
+        self._warp, _ = choose_warp(start, layout, clock, self._sample)
         self._setting = warped(layout, clock, self._warp, exposure[:, self._live])
         self._models: dict[Family, MaskModel] = {}
 

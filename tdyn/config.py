@@ -75,7 +75,7 @@ class DictionaryConfig(Section):
 class PriorConfig(Section):
     allocation: Literal["finite", "one-parameter", "stick-breaking"] = "finite"
     hierarchy: bool = True
-    dynamics: Literal["refresh", "markov", "dependent", "sticky"] = "refresh"
+    dynamics: Literal["refresh", "markov", "dependent", "sticky"] = "markov"
 
 
 class LineageConfig(Section):

@@ -53,8 +53,9 @@ def _describe_limits(run: Run) -> list[str]:
     prior, sentences = run.about["prior"], []
     if "dropped" in prior:
         sentences.append(
-            f"The prior expects {prior['occupied']:,.0f} features to be held, and {prior['dropped']:,.0f} more in a "
-            "dictionary without limit. That mostly reflects the threshold: judge the size by FVU and coverage."
+            f"The prior expects {prior['occupied']:,.0f} features to be held at first, and {prior['dropped']:,.0f} "
+            "more with no limit on their number. That mostly reflects the threshold: judge the dictionary's size by "
+            "FVU and coverage."
         )
     for kind, groups in run.unidentified.groupby("kind")["features"]:
         named = "; ".join(", ".join(map(str, group)) for group in groups.head(_GROUPS_NAMED))

@@ -109,7 +109,7 @@ def test_hyperparameters_are_recovered_and_presence_is_calibrated():
     prior = Prior(Finite(1000, 300, b=2), {"head": 2, "mlp": 5}, Refresh(0.2, 0.5))
     setting, mask, evidence = drawn(prior, [0.5, 0.5, 1, 2, 0.5, 1, 1.5, 1, 1] * 2)
     (found, hierarchical), (_, flat) = (
-        learn_prior(Family(hierarchy=each).guess(LAYOUT, 1000), setting, evidence) for each in (True, False)
+        learn_prior(Family("finite", each, "refresh").guess(LAYOUT, 1000), setting, evidence) for each in (True, False)
     )
     assert (found.allocation.mass, found.dynamics.rate) == pytest.approx((300, 0.2), rel=0.2)
     assert found.concentration == pytest.approx(prior.concentration, rel=0.2)

@@ -119,7 +119,7 @@ def test_a_checkpoint_slipped_in_before_the_cutoff_hides_the_forecast(series, tm
 
 @pytest.mark.parametrize(
     ("allocation", "hierarchy", "dynamics"),
-    [("one-parameter", False, "markov"), ("stick-breaking", True, "dependent"), ("finite", True, "sticky")],
+    [("one-parameter", False, "refresh"), ("stick-breaking", True, "dependent"), ("finite", True, "sticky")],
 )
 def test_each_part_of_the_prior_can_be_chosen(allocation, hierarchy, dynamics, toy, finished, out):
     run = pipeline(toy, out, f"prior={{allocation: {allocation}, hierarchy: {hierarchy}, dynamics: {dynamics}}}").fit()

@@ -146,7 +146,7 @@ class Family:
 
     allocation: str = "finite"
     hierarchy: bool = True
-    dynamics: str = "refresh"
+    dynamics: str = "markov"
 
     def __post_init__(self) -> None:
         for name, known in ("allocation", ALLOCATIONS), ("dynamics", DYNAMICS):
