@@ -45,7 +45,7 @@ def test_paths_are_relative_to_the_config_and_overrides_apply(tmp_path):
         ("series: a\nprobe: {path: p, tokens: -1}", "probe.tokens: Input should be greater than 0"),
         ("series: a\nprobe: p\ndictionary: {active: yes}", "dictionary: active is True"),
         ("series: [{path: a, stepp: 1}]\nprobe: p", "did you mean 'step'"),
-        ("series: a\nprobe: p\nprior: {dynamics: sticky}", "should be 'refresh'"),
+        ("series: a\nprobe: p\nprior: {dynamics: slow}", "should be 'refresh'"),
         ("series: [a", "cannot read the config"),
         ("", "must hold `key: value` lines"),
     ],

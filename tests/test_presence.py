@@ -42,7 +42,9 @@ def test_evidence_grows_with_distance_from_the_threshold_and_with_precision():
 
 def presence_of(mask, exposure, noise, gap):
     strength = Strength(*(torch.tensor(each).float() for each in (0.5 + mask + noise, np.full(mask.shape, 0.4), gap)))
-    return infer_presence(strength, 1.0, LAYOUT, torch.tensor(exposure), Family(), torch.Generator(), CPU)
+    return infer_presence(
+        strength, 1.0, LAYOUT, torch.tensor(exposure), Family(dynamics="refresh"), torch.Generator(), CPU
+    )
 
 
 def test_errors_that_recur_over_time_are_discounted():

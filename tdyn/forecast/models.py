@@ -63,9 +63,9 @@ class Forecaster:
         exposure = feature_exposure(recent.domain_shares, recent.clock, recent.clock_by_domain)
         return Outlook(value, error, recent.layout, clock, torch.from_numpy(exposure), self._seed)
 
-    def prior(self, plan: Plan, dynamics: str | None = None) -> np.ndarray:
-        """With the chosen prior, or with other dynamics in it."""
-        history, family = self.history, replace(self._family, dynamics=dynamics or self._family.dynamics)
+    def prior(self, plan: Plan, dynamics: str = "refresh") -> np.ndarray:
+        """With the chosen allocation. Of the dynamics, refresh foresees no drift where the history shows none."""
+        history, family = self.history, replace(self._family, dynamics=dynamics)
         clocks = (
             np.array([history.clock[-1], plan.clock]),
             np.array([history.clock_by_domain[-1], plan.clock_by_domain]),
@@ -74,11 +74,11 @@ class Forecaster:
         return self._outlook.presence(family, float(plan.clock), exposure).double().numpy().clip(SURE, 1 - SURE)
 
     def priors(self, plan: Plan) -> dict[str, np.ndarray]:
-        """The chosen prior, and it with each dynamics. The dependent buffet would swamp a large job's cost."""
+        """With each dynamics. The dependent buffet would swamp a large job's cost."""
         small = self.history.strength[-1].size <= _MOST_EDGES_FOR_DEPENDENT
-        names = [name for name in DYNAMICS if small or name != "dependent" or name == self._family.dynamics]
+        names = [name for name in DYNAMICS if small or name != "dependent"]
         each = {f"prior_{name}": self.prior(plan, name) for name in names}
-        return each | {"prior": each[f"prior_{self._family.dynamics}"]}
+        return each | {"prior": each["prior_refresh"]}
 
     @cached_property
     def _unexposed(self) -> "Forecaster":
