@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModel
 
 from tdyn import Pipeline, load_config
-from tdyn.subject import quiet_transformers
+from tdyn.loading import quiet_transformers
 
 
 @torch.inference_mode()

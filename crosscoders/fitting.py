@@ -1,6 +1,7 @@
 """The fit from end to end: sketch, code, decoders, strength, presence, and decoders again on the mask."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +25,8 @@ from crosscoders.sketch import choose_anchors, sketch
 from crosscoders.source import Source, TensorSource
 from crosscoders.strength import Strength, measure_strength
 from crosscoders.survey import Survey, survey_source
-from crosscoders.workspace import Workspace
+from crosscoders.team import ALONE, Team
+from crosscoders.workspace import Shelf, Workspace
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Fit:
-    """r[step] ≈ mean[step] + (a − code_mean) @ masked_decoders[step], in each checkpoint's own units."""
+class Solution:
+    """A fit without its decoders, which may be too large to hold."""
 
     layout: Layout
     settings: Settings
@@ -53,10 +55,6 @@ class Fit:
     """[step, width]"""
     scale: Tensor
     """[step, component]: the standard deviation per dimension."""
-    decoders: Tensor
-    """[step, feature, width], with every edge allowed."""
-    masked_decoders: Tensor
-    """[step, feature, width], solved on the mask and zero off it."""
     variance: Tensor
     """[step, component], like the next two: held-out sums of squares in the scaled space."""
     error: Tensor
@@ -73,6 +71,16 @@ class Fit:
     @property
     def fvu_masked(self) -> float:
         return float(self.masked_error.sum() / self.variance.sum())
+
+
+@dataclass(frozen=True)
+class Fit(Solution):
+    """r[step] ≈ mean[step] + (a − code_mean) @ masked_decoders[step], in each checkpoint's own units."""
+
+    decoders: Tensor
+    """[step, feature, width], with every edge allowed."""
+    masked_decoders: Tensor
+    """[step, feature, width], solved on the mask and zero off it."""
 
 
 def learn_code(
@@ -123,38 +131,71 @@ def fit_source(
     """
     if exposure.shape != (len(surveys),) or exposure[0] < 0 or not (exposure.diff() >= 0).all():
         raise InputError(f"exposure must give {len(surveys)} values that rise from 0 or more; got {exposure.tolist()}")
-    layout, device, steps = source.layout, workspace.device, range(len(surveys))
     code = learn_code(source, surveys, folds, exposure, settings, seed, workspace)
+    decoders = workspace.zeros(2, len(surveys), settings.features, source.layout.width)
+
+    def keep(step: int, unmasked: Tensor, masked: Tensor) -> None:
+        decoders[0, step], decoders[1, step] = unmasked, masked
+
+    by_feature = feature_exposure(code) if feature_exposure else None
+    solution = solve(source, surveys, code, exposure, settings, prior or Family(), by_feature, seed, workspace, keep)
+    assert solution is not None
+    return Fit(**vars(solution), decoders=decoders[0].cpu(), masked_decoders=decoders[1].cpu())
+
+
+def solve(
+    source: Source,
+    surveys: Sequence[Survey],
+    code: Code,
+    exposure: Tensor,
+    settings: Settings,
+    prior: Family,
+    feature_exposure: Tensor | None,
+    seed: int,
+    workspace: Workspace,
+    keep: Callable[[int, Tensor, Tensor], None],
+    team: Team = ALONE,
+) -> Solution | None:
+    """All that follows from the code. `keep` is given each step's decoders, unmasked and masked.
+
+    A team shares the passes over the checkpoints, and its leader does the rest and gets the solution.
+    """
+    layout, device, steps = source.layout, workspace.device, range(len(surveys))
     regression = Regression(FoldedCode(code.values, code.folds, source, device))
 
-    # Each checkpoint's two sums wait here for the mask, and are then overwritten by its two decoders.
-    shelf = workspace.zeros(2, len(steps), settings.features, layout.width)
-    strengths, summaries = [], []
-    for step in workspace.progress(steps, "Solving decoders"):
+    def measure(step: int) -> tuple[Strength, list[Tensor], dict[str, Tensor]]:
         moments = regression.code.moments(step, surveys[step])
-        strengths.append(measure_strength(regression, moments))
-        shelf[0, step], shelf[1, step] = moments.cross[:FOLDS].sum(0), moments.cross[HELD_OUT]
-        summaries.append((moments.mean, moments.scale, moments.energy[HELD_OUT]))
-        del moments  # or two checkpoints' sums would be held at once
-    mean, scale, variance = (torch.stack(each) for each in zip(*summaries, strict=True))
+        strength, decoders = measure_strength(regression, moments)
+        held_out, variance = moments.cross[HELD_OUT], moments.energy[HELD_OUT]
+        summary = moments.mean, moments.scale, variance, regression.held_out_error(decoders, held_out, variance)
+        # The held-out sums give one number for each component, in which their rounding averages out.
+        sums = {"training": moments.cross[:FOLDS].sum(0).cpu(), "held_out": held_out.bfloat16().cpu()}
+        return strength, [each.cpu() for each in summary], sums
 
-    strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)
-    by_feature = feature_exposure(code) if feature_exposure else None
-    presence = infer_presence(
-        strength, settings.threshold, layout, exposure, prior or Family(), generator, device, by_feature
-    )
+    with closing(Shelf(workspace, len(steps))) as shelf:
+        strengths, summaries = [], []
+        for strength, summary, sums in team.gather(measure, workspace.progress(steps, "Solving decoders")):
+            strengths.append(strength)
+            summaries.append(summary)
+            shelf.put(**sums)
+        if not team.leads:
+            return None
+        mean, scale, variance, error = (torch.stack(each) for each in zip(*summaries, strict=True))
+        strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)
+        presence = infer_presence(
+            strength, settings.threshold, layout, exposure, prior, generator, device, feature_exposure
+        )
+        masked_error, turn, before = torch.zeros_like(error), torch.zeros_like(strength.value), None
+        for step in workspace.progress(steps, "Solving on the mask"):
+            sums = {name: each.to(device).float() for name, each in shelf.take().items()}
+            unmasked = regression.solve(sums["training"])
+            masked = regression.solve_masked(sums["training"], presence.probability[step] > 0.5)
+            turn[step], before = relative_change(layout, before, unmasked), unmasked
+            masked_error[step] = regression.held_out_error(masked, sums["held_out"], variance[step].to(device))
+            units = layout.spread(scale[step]).to(device)
+            keep(step, unmasked * units, masked.mul_(units))
     gram, squares = regression.code.gram[:FOLDS].sum(0), regression.code.squares[:FOLDS].sum(0)
-
-    errors, turn, before = torch.zeros(2, *variance.shape), torch.zeros_like(strength.value), None
-    for step in workspace.progress(steps, "Solving on the mask"):
-        cross, held_out_cross = shelf[:, step].to(device, copy=True)
-        solutions = regression.solve(cross), regression.solve_masked(cross, presence.probability[step] > 0.5)
-        turn[step], before = relative_change(layout, before, solutions[0]), solutions[0]
-        for index, decoders in enumerate(solutions):
-            errors[index, step] = regression.held_out_error(decoders, held_out_cross, variance[step])
-            shelf[index, step] = decoders * layout.spread(scale[step])
-    shelf = shelf.cpu()
-    return Fit(
+    return Solution(
         layout=layout,
         settings=settings,
         code=code,
@@ -163,13 +204,11 @@ def fit_source(
         turn=turn,
         presence=presence,
         unidentified=[*find_unidentified(gram, squares), *code.merged],
-        mean=mean.cpu(),
-        scale=scale.cpu(),
-        decoders=shelf[0],
-        masked_decoders=shelf[1],
-        variance=variance.cpu(),
-        error=errors[0],
-        masked_error=errors[1],
+        mean=mean,
+        scale=scale,
+        variance=variance,
+        error=error,
+        masked_error=masked_error,
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from crosscoders.decoders import Regression, relative_change
 from crosscoders.fitting import Code
-from crosscoders.folds import EXCLUDED, FOLDS, HELD_OUT
+from crosscoders.folds import EXCLUDED, HELD_OUT
 from crosscoders.moments import FoldedCode
 from crosscoders.source import Source
 from crosscoders.strength import Strength, measure_strength
@@ -45,8 +45,8 @@ class Gauge:
         regression, strengths, turns, fvus, before = self._regression, [], [], [], None
         for checkpoint in self._workspace.progress(list(surveys), "Measuring strengths"):
             moments = regression.code.moments(checkpoint, surveys[checkpoint])
-            strengths.append(measure_strength(regression, moments))
-            decoders, variance = regression.solve(moments.cross[:FOLDS].sum(0)), moments.energy[HELD_OUT]
+            (strength, decoders), variance = measure_strength(regression, moments), moments.energy[HELD_OUT]
+            strengths.append(strength)
             error = regression.held_out_error(decoders, moments.cross[HELD_OUT], variance)
             fvus.append(error.cpu() * reciprocal(variance.cpu()))
             turns.append(relative_change(regression.layout, before, decoders))

@@ -27,8 +27,8 @@ class Strength:
         return cls(*(torch.stack([vars(each)[name] for each in strengths]) for name in vars(strengths[0])))
 
 
-def measure_strength(regression: Regression, moments: Moments) -> Strength:
-    """‖v‖² is the mean product of estimates from disjoint folds, so noise adds nothing to it on average."""
+def measure_strength(regression: Regression, moments: Moments) -> tuple[Strength, Tensor]:
+    """With the decoders. ‖v‖² is the mean product of estimates from disjoint folds, so noise adds nothing to it."""
     total = regression.layout.total
     whole = regression.solve(moments.cross[:FOLDS].sum(0))
     drift, scatter, along = torch.zeros_like(whole), [], []
@@ -47,4 +47,4 @@ def measure_strength(regression: Regression, moments: Moments) -> Strength:
     replicates = square_norms * (square - squares) * reciprocal(energy - energies)
     influence = (FOLDS - 1) * (replicates.mean(0) - replicates)
     error = (influence.square().sum(0) / FOLDS / (FOLDS - 1)).sqrt()
-    return Strength(*(each.T.contiguous().cpu() for each in (value, error, influence[: FOLDS // 2].mean(0))))
+    return Strength(*(each.T.contiguous().cpu() for each in (value, error, influence[: FOLDS // 2].mean(0)))), whole

@@ -74,7 +74,7 @@ def measure_traces(
     strengths, energies, readable, alike = [], [], [], []
     for step in workspace.progress(range(len(surveys)), "Tracing features"):
         moments = folded.moments(step, surveys[step], readability.watch)
-        strengths.append(measure_strength(regression, moments))
+        strengths.append(measure_strength(regression, moments)[0])
         energies.append((moments.firing_energy[:FOLDS].sum(0) * moments.scale.square()).T.cpu())
         readable.append(readability.measure(moments, surveys[step].mean))
         quarters[step] = writes = regression.solve_by_parts(moments.cross, 4).mul_(folded.mean[:, None])

@@ -1,7 +1,10 @@
 """Where a fit computes, how much it may hold in memory, and whom it tells of its progress."""
 
 import math
+import os
 import tempfile
+import uuid
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +12,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 T = TypeVar("T")
@@ -59,8 +63,37 @@ class Workspace:
         if size <= self.budget // 3:
             return torch.zeros(shape, dtype=dtype, device=self.device)
         with tempfile.TemporaryFile(dir=self.scratch) as file:
-            mapped = np.memmap(file, dtype=np.uint8, mode="w+", shape=size)
+            file.truncate(size)
+            if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write
+                os.posix_fallocate(file.fileno(), 0, size)
+            mapped = np.memmap(file, dtype=np.uint8, mode="r+", shape=size)
         return torch.from_numpy(mapped).view(dtype).view(shape)
+
+
+class Shelf:
+    """A queue of sets of tensors, on disk once they would take over a third of the budget."""
+
+    def __init__(self, workspace: Workspace, count: int) -> None:
+        self._room, self._folder = workspace.budget // 3 // count, tempfile.TemporaryDirectory(dir=workspace.scratch)
+        self._waiting: deque[dict[str, Tensor] | Path] = deque()
+
+    def put(self, **tensors: Tensor) -> None:
+        if sum(each.nbytes for each in tensors.values()) <= self._room:
+            self._waiting.append(tensors)
+        else:
+            self._waiting.append(path := Path(self._folder.name, uuid.uuid4().hex))
+            save_file(tensors, path)
+
+    def take(self) -> dict[str, Tensor]:
+        tensors = first = self._waiting.popleft()
+        if isinstance(first, Path):
+            tensors = {name: each.clone() for name, each in load_file(first).items()}
+            first.unlink()
+        assert isinstance(tensors, dict)
+        return tensors
+
+    def close(self) -> None:
+        self._folder.cleanup()
 
 
 def take_rows(array: Tensor, rows: Tensor, device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ from crosscoders import InputError
 from crosscoders.matching import SAME_FEATURE, code_correlation
 from crosscoders.sketch import spread_evenly
 from crosscoders.survey import Survey
+from crosscoders.team import Team
 from tdyn.cutoff import Cutoff, Study, look_back
 from tdyn.digest import digest
 from tdyn.exposure import Exposure
@@ -45,18 +46,20 @@ def early_cutoff(steps: list[int]) -> int:
     return max(sum(3 * (step - steps[0]) <= steps[-1] - steps[0] for step in steps) - 1, 1)
 
 
-def backtest_series(study: Study, cutoffs: Sequence[int]) -> None:
+def backtest_series(study: Study, cutoffs: Sequence[int], team: Team) -> None:
     source, store = study.source, study.store
-    inputs = fit_inputs(source, study.config, study.schedule) | store.fit_identity() | study.inputs
+    inputs = fit_inputs(source, study.config, study.schedule, store) | study.inputs
     inputs["horizons"] = digest(sorted({1, *study.config.backtest.horizons}))
     pieces = {index: f"backtest/cutoff-{source.steps[index]}" for index in cutoffs}
     missing = [index for index, piece in pieces.items() if not store.reuse(piece, inputs)]
-    surveys, full_code = extract(source, store, len(source.steps)), Run(store.folder).code.values
-    for index in source.workspace.progress(missing, "Backtesting"):
+    surveys, run = extract(source, store, len(source.steps)), Run(store.folder)
+    for index in source.workspace.progress(team.share(missing), "Backtesting"):
         with store.writing(pieces[index], inputs) as folder:
-            for name, table in _predict_and_observe(study, surveys, index, full_code).items():
+            for name, table in _predict_and_observe(study, surveys, index, run.code.values).items():
                 table.to_parquet(folder / f"{name}.parquet")
-    write_json(store.folder / "backtest" / "backtest.json", {"start": study.config.backtest.start or 0})
+    team.wait()
+    if team.leads:
+        write_json(store.folder / "backtest" / "backtest.json", {"start": study.config.backtest.start or 0})
 
 
 def _predict_and_observe(

@@ -4,15 +4,22 @@ They are rounded to bfloat16 about a typical value whether or not they are kept,
 """
 
 import os
+import re
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from filelock import FileLock
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 _ORIGIN_ROWS = 63
+_ENTRY = re.compile(r"step-(\d+)-([0-9a-f]+)-([0-9a-f]+)")
+_OWN_FILE = re.compile(r"\d+-\d+\.(safetensors|(\d+\.)?partial)|\.tmp\w{6}")
 
 
 def pack(writes: Tensor) -> dict[str, Tensor]:
@@ -26,39 +33,63 @@ def unpack(packed: dict[str, Tensor], device: torch.device) -> Tensor:
     return packed["offsets"].to(device).float().add_(packed["origin"].to(device))
 
 
+class Entry(NamedTuple):
+    """One checkpoint on one probe."""
+
+    step: int
+    recipe: str
+    fingerprint: str
+
+    def __str__(self) -> str:
+        return f"step-{self.step}-{self.recipe}-{self.fingerprint}"
+
+
 class Cache:
-    """A folder for each entry (one checkpoint on one probe), and in it a file for each span."""
+    """A folder for each entry, and in it a file for each span."""
 
     def __init__(self, folder: Path, budget: float) -> None:
         self._folder, self._budget = folder, budget
 
-    def _file(self, entry: str, span: slice) -> Path:
-        return self._folder / entry / f"{span.start}-{span.stop}.safetensors"
+    def _file(self, entry: Entry, span: slice) -> Path:
+        return self._folder / str(entry) / f"{span.start}-{span.stop}.safetensors"
 
-    def holds(self, entry: str, spans: Sequence[slice]) -> bool:
+    def holds(self, entry: Entry, spans: Sequence[slice]) -> bool:
         return all(self._file(entry, span).is_file() for span in spans)
 
-    def load(self, entry: str, span: slice) -> dict[str, Tensor]:
+    def load(self, entry: Entry, span: slice) -> dict[str, Tensor]:
         return load_file(self._file(entry, span))
 
-    def admit(self, entry: str, size: int) -> bool:
-        """Start an entry afresh, if it fits the budget and leaves the disk more free space than the cache has."""
-        self.remove([entry])
+    def admit(self, entry: Entry, size: int) -> bool:
+        """Start an entry, if it fits the budget and leaves the disk more free space than the cache has."""
         self._folder.mkdir(exist_ok=True)
-        total = size + sum(file.stat().st_size for file in self._folder.glob("*/*"))
-        if total > min(self._budget, shutil.disk_usage(self._folder).free - size):
-            return False
-        (self._folder / entry).mkdir()
+        with FileLock(self._folder / "cache.lock"):
+            for other in self._entries():
+                if other != entry and (other.step == entry.step or other.recipe != entry.recipe):
+                    self._remove(other)
+            total = size * len({entry, *(each for each in self._entries() if each.recipe == entry.recipe)})
+            if total > min(self._budget, shutil.disk_usage(self._folder).free - size):
+                return False
+            (self._folder / str(entry)).mkdir(exist_ok=True)
         return True
 
-    def save(self, entry: str, span: slice, packed: dict[str, Tensor]) -> None:
-        partial = self._file(entry, span).with_suffix(".partial")
-        save_file(packed, partial)
-        os.replace(partial, self._file(entry, span))
+    def save(self, entry: Entry, span: slice, packed: dict[str, Tensor]) -> bool:
+        """False if the disk is full, and then the entry is given up."""
+        partial = self._file(entry, span).with_suffix(f".{os.getpid()}.partial")
+        try:
+            save_file(packed, partial)
+            os.replace(partial, self._file(entry, span))
+        except (OSError, SafetensorError):
+            self._remove(entry)
+            return False
+        return True
 
-    def entries(self) -> list[str]:
-        return [path.name for path in self._folder.glob("step-*")]
+    def _entries(self) -> list[Entry]:
+        names = (_ENTRY.fullmatch(path.name) for path in self._folder.iterdir())
+        return [Entry(int(name[1]), name[2], name[3]) for name in names if name]
 
-    def remove(self, entries: Iterable[str]) -> None:
-        for entry in entries:
-            shutil.rmtree(self._folder / entry, ignore_errors=True)
+    def _remove(self, entry: Entry) -> None:
+        for path in (self._folder / str(entry)).glob("*"):
+            if _OWN_FILE.fullmatch(path.name):
+                path.unlink()
+        with suppress(OSError):  # it holds a file of someone else's
+            (self._folder / str(entry)).rmdir()

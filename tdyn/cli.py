@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="a.b=value
 
 _STAGES = {
     "run": "Every stage, with a backtest of a few cutoffs.",
+    "check": "Open every checkpoint, and estimate time, memory and disk.",
     "extract": "Run each checkpoint on the probe.",
     "fit": "Fit the masked dictionary.",
     "lineage": "Name each feature's births, splits and other events.",
@@ -69,8 +71,14 @@ def _stage_command(stage: str) -> Callable[..., None]:
         with _plain_errors():
             from tdyn import Pipeline, load_config
 
-            run = getattr(Pipeline(load_config(config, overrides or ()), out), stage)()
-            _show(run, reported=stage in ("run", "report"))
+            under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+            result = getattr(Pipeline(load_config(config, overrides or ()), out, distributed=under_torchrun), stage)()
+            if under_torchrun and os.environ["RANK"] != "0":
+                return
+            if stage == "check":
+                typer.echo("No fault was found.")
+            else:
+                _show(result, reported=stage in ("run", "report"))
 
     return command
 

@@ -19,12 +19,15 @@ from pydantic import (
 from pydantic.functional_validators import AfterValidator, BeforeValidator
 
 from tdyn.config_file import ConfigPath, Section, beside_config, read_config
+from tdyn.limits import MOST
 from tdyn.task_config import TaskConfig
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def _folder_or_hub_id(name: str, info: ValidationInfo) -> str:
     """A hub id is kept as written. Anything that starts at an existing folder is made absolute."""
-    on_hub = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not beside_config(name.split("/")[0], info).exists()
+    on_hub = HUB_ID.fullmatch(name) and not beside_config(name.split("/")[0], info).exists()
     return name if on_hub else str(beside_config(name, info))
 
 
@@ -41,13 +44,45 @@ class CheckpointConfig(Section):
     """The branch, tag or commit of a hub id."""
 
 
+class SeriesConfig(Section):
+    """Some of the checkpoints of a folder or a hub repository."""
+
+    path: Location
+    count: PositiveInt | None = None
+    """By default all of a folder's, and 24 of a repository's."""
+    spacing: Literal["log", "linear"] = "log"
+    steps: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    skip: list[NonNegativeInt] = Field(default=[])
+    """Steps to leave out."""
+    match: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = Field(default=[])
+    """Patterns such as `stage1-*`, one of which a checkpoint's name must match."""
+
+
 class ProbeConfig(Section):
-    path: ConfigPath
-    """JSON Lines with `text` and optionally `domain`, or plain text with blank lines between documents."""
-    tokens: PositiveInt | None = None
+    path: ConfigPath | None = None
+    """A file or a folder of text, chats or token ids."""
+    dataset: str | None = None
+    """A data set on the hub, in place of `path`."""
+    subset: str | None = None
+    split: str | None = None
+    """Of the data set. By default the first that it has of validation, test and train."""
+    revision: str | None = None
+    text_column: str | None = None
+    """By default text, messages, input_ids or the like."""
+    domain_column: str | None = None
+    """By default `domain`, if there is one. `meta.source` looks inside a column."""
+    tokens: Annotated[int, Field(gt=0, le=MOST["probe tokens"])] | None = None
     """By default 262,144, or all there are if that is fewer."""
-    context: Annotated[int, Field(ge=4)] | None = None
-    """By default 128, or the model's limit if that is less."""
+    context: Annotated[int, Field(ge=4, le=MOST["positions in a sequence"])] | None = None
+    """By default 128, or less if the model or the documents are shorter."""
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if (self.path is None) == (self.dataset is None):
+            raise ValueError("give either `path` or `dataset`")
+        if self.path and (self.subset or self.revision):
+            raise ValueError("`subset` and `revision` belong to a `dataset`")
+        return self
 
 
 class ComponentsConfig(Section):
@@ -64,7 +99,7 @@ class ComponentsConfig(Section):
 class DictionaryConfig(Section):
     """See `crosscoders.Settings`, which fills in what is left out."""
 
-    features: PositiveInt | None = None
+    features: Annotated[int, Field(gt=0, le=MOST["features"])] | None = None
     active: PositiveInt | None = None
     threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
     rank: PositiveInt | None = None
@@ -147,6 +182,8 @@ class BudgetConfig(Section):
     """GB of working arrays. By default 4 on the CPU, and half of a GPU's memory."""
     disk: NonNegativeFloat = 16
     """GB of cached activations. Checkpoints that do not fit are run again when needed."""
+    downloads: PositiveFloat | None = None
+    """GB of weights from the hub to keep, in the run folder. By default all stay in the hub's own cache."""
 
 
 class WandbConfig(Section):
@@ -158,13 +195,19 @@ class WandbConfig(Section):
 
 
 class Config(Section):
-    series: list[CheckpointConfig] | Location | None = None
-    """A folder of checkpoints, or a list of them."""
+    series: list[CheckpointConfig] | SeriesConfig | Location | None = None
+    """A folder of checkpoints, a hub repository whose revisions are checkpoints, or a list."""
     probe: ProbeConfig | None = None
     activations: ConfigPath | None = None
     """A folder of `step-N.safetensors`, in place of `series` and `probe`."""
     tokenizer: Location | None = None
     """By default the one in the first checkpoint, or else in the folder above it."""
+    base_model: Location | None = None
+    """What PEFT adapters are merged into. By default the model that each names."""
+    trust_remote_code: bool = False
+    """Whether to run code that comes with a checkpoint or a tokenizer."""
+    precision: Literal["auto", "fp32"] = "auto"
+    """Of the forward passes that read activations. `auto` takes a faster type where it agrees with fp32."""
     exposure: ConfigPath | None = None
     """A table or a trainer_state.json. By default the checkpoints' own Trainer state, or the series' known schedule."""
     components: ComponentsConfig = ComponentsConfig()
@@ -187,7 +230,9 @@ class Config(Section):
     @field_validator("series", mode="wrap")
     @classmethod
     def _series(cls, given: Any, handler: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
-        # A list is checked entry by entry, so that an error does not also say that it is no folder.
+        # Each form is checked as itself, so that an error does not also say that it is none of the others.
+        if isinstance(given, dict):
+            return SeriesConfig.model_validate(given, context=info.context)
         if isinstance(given, list):
             return [CheckpointConfig.model_validate(entry, context=info.context) for entry in given]
         return handler(given)

@@ -1,14 +1,25 @@
 """Reading a YAML file, with overrides, into a strict schema."""
 
 import difflib
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from crosscoders import InputError
+from tdyn.limits import within_limit
 
 
 class Section(BaseModel):
@@ -33,6 +44,29 @@ class Section(BaseModel):
                 raise ValueError(f"{key} is {given[key]}, but it is not a switch")
         return {} if given is None else given
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _numbers_as_typed(cls, given: Any, validate: Callable[[Any], Any]) -> Any:
+        """YAML takes `1e5` and `2%` for text."""
+        try:
+            return validate(given)
+        except ValidationError:
+            if isinstance(given, str):
+                return validate(_as_numbers(given))
+            with suppress(ValidationError):
+                return validate(_as_numbers(given))
+            raise
+
+
+def _as_numbers(given: Any) -> Any:
+    if isinstance(given, list):
+        return [_as_numbers(each) for each in given]
+    if isinstance(given, dict):
+        return {key: _as_numbers(each) for key, each in given.items()}
+    if isinstance(given, str) and (number := re.fullmatch(r"(\d*\.?\d+(?:[eE][-+]?\d+)?) ?(%?)", given)):
+        return float(number[1]) / (100 if number[2] else 1)
+    return given
+
 
 def beside_config(path: Path | str, info: ValidationInfo) -> Path:
     return ((info.context or Path.cwd()) / Path(path).expanduser()).resolve()
@@ -42,7 +76,7 @@ ConfigPath = Annotated[Path, AfterValidator(beside_config)]
 S = TypeVar("S", bound=Section)
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = []
         for key, _ in node.value:
@@ -51,13 +85,21 @@ class _UniqueKeyLoader(yaml.SafeLoader):
             seen.append(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_decimal(self, node: yaml.ScalarNode) -> int:
+        """YAML reads a padded step such as 0100 as octal."""
+        return int(node.value) if node.value.isdigit() else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+
 
 def read_config(schema: type[S], path: Path | str, overrides: Sequence[str] = ()) -> S:
     """`overrides` have the form `a.b=value`. Relative paths, theirs too, start from the file's folder."""
     path = Path(path)
     try:
+        within_limit("bytes in a config", path.stat().st_size, path)
         with path.open("rb") as file:
-            tree = yaml.load(file, _UniqueKeyLoader)
+            tree = yaml.load(file, _Loader)
         if not isinstance(tree, dict):
             raise InputError(f"{path} must hold `key: value` lines")
         for override in overrides:
@@ -79,7 +121,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         tree[key] = tree = {"path": branch} if isinstance(branch, str) else branch
         if not isinstance(tree, dict):
             raise InputError(f"cannot set {keys}: {key} has no keys")
-    tree[last] = yaml.safe_load(value)
+    tree[last] = yaml.load(value, _Loader)
 
 
 def describe_errors(error: ValidationError) -> str:

@@ -8,12 +8,11 @@ import torch
 
 from crosscoders.fitting import learn_code
 from crosscoders.gauge import Gauge
-from crosscoders.priors import Family
 from crosscoders.survey import Survey
 from tdyn.config import Config
 from tdyn.digest import digest
 from tdyn.exposure import Exposure
-from tdyn.fit import choose_settings, fit_inputs, load_code, load_history
+from tdyn.fit import choose_settings, fit_inputs, load_code, load_history, prior_family
 from tdyn.forecast.history import History, Plan, window
 from tdyn.forecast.models import Forecaster
 from tdyn.histories import make_history, training_domains
@@ -65,7 +64,7 @@ def look_back(study: Study, surveys: Sequence[Survey], horizon: int) -> Cutoff:
     source, config, count = study.source, study.config, len(surveys)
     settings, exposure = choose_settings(source, config), study.schedule.as_of(count)
     pilots = usable_pilots(study.pilots, source.checkpoints, count)
-    if count == len(source.steps) and study.store.reuse("fit", fit_inputs(source, config, study.schedule)):
+    if count == len(source.steps) and study.store.reuse("fit", fit_inputs(source, config, study.schedule, study.store)):
         run = Run(study.store.folder)
         gauge, history, half_gap = Gauge(source, load_code(run.code), source.workspace), load_history(run), None
     else:
@@ -79,7 +78,7 @@ def look_back(study: Study, surveys: Sequence[Survey], horizon: int) -> Cutoff:
     forecaster = Forecaster(
         history.latest(window(horizon)),
         [pilot.history for pilot in pilots],
-        Family(**config.prior.model_dump()),
+        prior_family(config),
         config.seed,
     )
     return Cutoff(gauge, forecaster, settings.threshold, training_domains(source.table, exposure), pilots, half_gap)

@@ -1,5 +1,6 @@
 """How much training, and on which mix of domains, lies between two steps."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,17 @@ import numpy as np
 import pandas as pd
 
 from crosscoders import InputError
+from tdyn.limits import within_limit
+from tdyn.tables import parse_numbers, read_rows
 
-_MEASURES = ("step", "tokens", "learning_rate")
+_SPELLINGS = {
+    "step": ("step", "steps", "global_step", "global step"),
+    "tokens": ("tokens", "tokens_seen", "tokens seen", "num_input_tokens_seen"),
+    "learning_rate": ("learning_rate", "learning rate", "learning-rate", "lr"),
+}
+_MEASURES = list(_SPELLINGS)
+_PERCENT = re.compile(r"\s*[(\[]?%[)\]]?$")
+_SHARE_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -107,27 +117,30 @@ class Exposure:
 
 
 def read_exposure(path: Path) -> Exposure:
-    try:
-        cells = pd.read_csv(path, sep=r"[,;\t]", engine="python", header=None, dtype=str, encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"cannot read the exposure table {path}, which must be a header and then rows of as many plain numbers, "
-            f"with no title and no commas inside numbers: {error}"
-        ) from error
-    cells = cells.apply(lambda column: column.str.strip(' "')).replace("", None)
-    cells = cells.dropna(how="all").dropna(how="all", axis=1)
-    header = [str(name).lower() for name in cells.iloc[0]] if len(cells) else []
-    header = ["learning_rate" if name in ("lr", "learning rate") else name for name in header]
-    if "step" not in header or len(cells) < 2 or len(set(header)) < len(header):
-        raise InputError(f"{path} must start with a header of distinct names, `step` among them, and have rows")
-    cells = cells.iloc[1:].set_axis(header, axis=1)
-    table = cells.apply(pd.to_numeric, errors="coerce").astype(float)
+    if path.is_file():
+        within_limit("bytes in a table", path.stat().st_size, path)
+    rows = dict(read_rows(path, "the exposure table", _SPELLINGS["step"]))
+    if not rows:
+        raise InputError(f"{path} has no rows")
+    cells = pd.DataFrame(list(rows.values()))
+    cells = cells.loc[:, [bool(name) or cells[name].str.strip().any() for name in cells]]
+    in_percent = [name for name in cells if _PERCENT.search(name)]
+    cells[in_percent] = cells[in_percent].apply(lambda column: column.str.rstrip("% ") + "%")
+    measures = {spelling: measure for measure, spellings in _SPELLINGS.items() for spelling in spellings}
+    cells.columns = [measures.get(name, _PERCENT.sub("", name)) for name in cells]
+    if "" in cells or cells.columns.has_duplicates:
+        raise InputError(f"every column of {path} needs a name of its own, and they are {list(cells)}")
+    table = parse_numbers(cells, ("step", "tokens"))
     for row, column in np.argwhere(~(np.isfinite(table) & (table >= 0)).to_numpy())[:1]:
         raise InputError(
-            f"{path}, row {row + 1}: {header[column]} is {cells.fillna('').iloc[row, column]!r}. Every column must "
-            "hold plain numbers such as 0.25 or 1e-3, at least 0"
+            f"{list(rows)[row]}: {cells.columns[column]} is {cells.iloc[row, column]!r}. Every column must hold "
+            "numbers that can be read in only one way, at least 0, such as 1000, 0.25, 0,25, 25% or 1e-3"
         )
-    exposure = Exposure(table[table["step"] > 0].sort_values("step", ignore_index=True), path.name)
+    table = table[table["step"] > 0].sort_values("step", ignore_index=True)
+    shares = table.columns.difference(_MEASURES)
+    if ((table[shares].sum(axis=1) / 100 - 1).abs() <= _SHARE_TOLERANCE).all():
+        table[shares] /= 100
+    exposure = Exposure(table, path.name)
     _check(exposure, path)
     return exposure
 
@@ -144,7 +157,7 @@ def _check(exposure: Exposure, path: Path) -> None:
     if exposure.domains:
         faults[f"has domain shares ({', '.join(exposure.domains)}) that do not add up to 1"] = (
             table[exposure.domains].sum(axis=1) - 1
-        ).abs() > 0.02
+        ).abs() > _SHARE_TOLERANCE
     for fault, rows in faults.items():
         if rows.any():
             raise InputError(f"{path}: step {table['step'][rows].iloc[0]:g} {fault}")

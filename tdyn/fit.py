@@ -1,36 +1,44 @@
 """The fit stage: the masked dictionary of the whole series, written to the run folder."""
 
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, astuple, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
 from safetensors.torch import load_file, save_file
 from scipy.sparse import save_npz
 
-from crosscoders import Fit, InputError, Settings, fit_source
-from crosscoders.fitting import Code
+from crosscoders import InputError, Settings
+from crosscoders.fitting import Code, Solution, learn_code, solve
 from crosscoders.folds import EXCLUDED
 from crosscoders.gauge import Readings
+from crosscoders.identifiability import Unidentified
 from crosscoders.priors import Family
 from crosscoders.strength import Strength
-from crosscoders.survey import reciprocal
+from crosscoders.survey import Survey, reciprocal
+from crosscoders.team import Team
 from crosscoders.workspace import GB
 from tdyn.code_view import CodeView
 from tdyn.config import Config
 from tdyn.digest import digest
-from tdyn.extract import extract, load_bases
+from tdyn.extract import extract, load_bases, precisions
 from tdyn.forecast.history import History, feature_exposure
 from tdyn.histories import feature_shares, make_history, training_domains
+from tdyn.limits import within_limit
 from tdyn.results import Run
 from tdyn.schedules import Schedule
 from tdyn.sources import Activations
-from tdyn.store import Store, write_json
+from tdyn.store import Store, read_json, write_json
 
 
 def choose_settings(source: Activations, config: Config) -> Settings:
     given = config.dictionary.model_dump(exclude_none=True)
     settings = Settings.suited_to(int((source.folds != EXCLUDED).sum()), source.layout.width, **given)
+    edges = len(source.steps) * len(source.layout.names) * settings.features
+    within_limit("checkpoints × components × features", edges, "the job")
     needed, budget = settings.least_memory(source.layout.width) / GB, source.workspace.budget / GB
     if needed > budget:
         raise InputError(
@@ -41,7 +49,7 @@ def choose_settings(source: Activations, config: Config) -> Settings:
 
 
 def code_inputs(source: Activations, config: Config, schedule: Schedule, count: int) -> dict[str, str]:
-    """What any result rests on that uses a code of the first `count` checkpoints."""
+    """What any result rests on that uses a code of the first `count` checkpoints, at the config's threshold."""
     steps = source.steps[:count]
     schedule.as_of(count)  # refuses a table that ends too soon
     # By step, so that a checkpoint slipped in earlier counts as a change, and rows added to the plan do not.
@@ -50,46 +58,74 @@ def code_inputs(source: Activations, config: Config, schedule: Schedule, count: 
     return source.inputs(range(count)) | pasts | {"dictionary": dictionary}
 
 
-def fit_inputs(source: Activations, config: Config, schedule: Schedule) -> dict[str, str]:
-    own = {"steps": digest(source.steps), "prior": digest(config.prior.model_dump())}
-    return code_inputs(source, config, schedule, len(source.steps)) | own
+def series_inputs(source: Activations, config: Config, schedule: Schedule, store: Store) -> dict[str, str]:
+    """What any result rests on that uses the whole series' code."""
+    inputs = code_inputs(source, config, schedule, len(source.steps))
+    return inputs | {"steps": digest(source.steps)} | store.identity("code")
 
 
-def fit_series(source: Activations, config: Config, schedule: Schedule, store: Store) -> None:
-    inputs, exposure = fit_inputs(source, config, schedule), schedule.as_of(len(source.steps))
-    surveys = extract(source, store, len(source.steps))
-    if store.reuse("fit", inputs):
+def fit_inputs(source: Activations, config: Config, schedule: Schedule, store: Store) -> dict[str, str]:
+    return series_inputs(source, config, schedule, store) | {"prior": digest(config.prior.model_dump())}
+
+
+def prior_family(config: Config) -> Family:
+    return Family(**config.prior.model_dump())
+
+
+def fit_series(source: Activations, config: Config, schedule: Schedule, store: Store, team: Team) -> None:
+    settings, exposure = choose_settings(source, config), schedule.as_of(len(source.steps))
+    clock = torch.from_numpy(exposure.clock(source.steps))
+    surveys = extract(source, store, len(source.steps), team)
+    if team.leads:
+        _learn(source, config, surveys, clock, store)
+    team.wait()
+    inputs = fit_inputs(source, config, schedule, store)
+    finished = store.reuse("fit", inputs)
+    team.wait()
+    if finished:
         return
-    with store.writing("fit", inputs) as folder:
-        clocks = exposure.clocks(source.steps, training_domains(source.table, exposure))
-        fit = fit_source(
-            source,
-            surveys,
-            source.folds,
-            torch.from_numpy(exposure.clock(source.steps)),
-            choose_settings(source, config),
-            prior=Family(**config.prior.model_dump()),
-            feature_exposure=lambda code: _feature_exposure(code, source, clocks),
-            seed=config.seed,
-            workspace=source.workspace,
+    merged = (Unidentified(kind, tuple(features)) for kind, features in read_json(store.folder / "code/merged.json"))
+    code = replace(load_code(CodeView(store.folder / "code")), merged=tuple(merged))
+    clocks = exposure.clocks(source.steps, training_domains(source.table, exposure))
+    by_feature = _feature_exposure(code, source, clocks) if config.prior.dynamics == "sticky" else None
+    with store.writing("fit", inputs) if team.leads else nullcontext(store.scratch) as folder:
+        keep, prior = partial(_save_decoders, folder, source, store), prior_family(config)
+        fit = solve(
+            source, surveys, code, clock, settings, prior, by_feature, config.seed, source.workspace, keep, team
         )
-        save_code(folder, source, fit.code)
-        _save_fit(folder, source, fit, store)
-        clocks.to_parquet(folder / "clocks.parquet")
-        write_json(
-            folder / "fit.json",
-            {
+        if fit:
+            _save_arrays(folder, fit)
+            clocks.to_parquet(folder / "clocks.parquet")
+            about: dict[str, Any] = {
                 "steps": source.steps,
-                "components": {component.name: component.width for component in fit.layout.components},
-                "settings": asdict(fit.settings),
-                "prior": fit.presence.prior.describe(fit.layout)
-                | {name: getattr(fit.presence, name) for name in ("power", "tilt", "warp", "overlap")},
                 "exposure": exposure.unit,
                 "exposure_source": exposure.origin,
-                "unidentified": [asdict(each) for each in fit.unidentified],
-                "sinks": int((fit.code.folds != source.folds).sum()),
-            },
-        )
+            }
+            about |= {"sinks": int((code.folds != source.folds).sum()), "precision": precisions(source, store)}
+            write_json(folder / "fit.json", about | _describe(fit))
+    team.wait()
+
+
+def _learn(source: Activations, config: Config, surveys: list[Survey], clock: torch.Tensor, store: Store) -> None:
+    """The code is a piece of its own: it takes the longest, and needs neither the threshold nor the prior."""
+    settings = choose_settings(source, config)
+    learning = [asdict(settings) | {"threshold": None}, config.seed, source.steps, clock.tolist()]
+    inputs = source.inputs(range(len(surveys))) | {"learning": digest(learning)}
+    if not store.reuse("code", inputs):
+        with store.writing("code", inputs) as folder:
+            code = learn_code(source, surveys, source.folds, clock, settings, config.seed, source.workspace)
+            save_code(folder, source, code)
+            write_json(folder / "merged.json", [astuple(each) for each in code.merged])
+
+
+def _describe(fit: Solution) -> dict[str, Any]:
+    weights = {name: getattr(fit.presence, name) for name in ("power", "tilt", "warp", "overlap")}
+    return {
+        "components": {component.name: component.width for component in fit.layout.components},
+        "settings": asdict(fit.settings),
+        "prior": fit.presence.prior.describe(fit.layout) | weights,
+        "unidentified": [asdict(each) for each in fit.unidentified],
+    }
 
 
 def _feature_exposure(code: Code, source: Activations, clocks: pd.DataFrame) -> torch.Tensor:
@@ -118,7 +154,7 @@ def load_history(run: Run) -> History:
     return make_history(run.layout, readings, threshold, code, run.code.table, clocks)
 
 
-def _save_fit(folder: Path, source: Activations, fit: Fit, store: Store) -> None:
+def _save_arrays(folder: Path, fit: Solution) -> None:
     arrays = {
         "presence": fit.presence.probability,
         "strength": fit.strength.value,
@@ -132,10 +168,15 @@ def _save_fit(folder: Path, source: Activations, fit: Fit, store: Store) -> None
         "masked_error": fit.masked_error,
     }
     save_file({name: array.clone() for name, array in arrays.items()}, folder / "arrays.safetensors")
-    for index, step in enumerate(source.steps):
-        tensors = {f"{name}/basis": basis for name, basis in load_bases(source, store, index).items()}
-        for name, columns in zip(fit.layout.names, fit.layout.columns, strict=True):
-            tensors[f"{name}/unmasked"] = fit.decoders[index, :, columns]
-            tensors[f"{name}/masked"] = fit.masked_decoders[index, :, columns]
-        tensors = {name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
-        save_file(tensors, folder / f"step-{step}.safetensors")
+
+
+def _save_decoders(
+    folder: Path, source: Activations, store: Store, index: int, unmasked: torch.Tensor, masked: torch.Tensor
+) -> None:
+    tensors = {f"{name}/basis": basis for name, basis in load_bases(source, store, index).items()}
+    for name, columns in zip(source.layout.names, source.layout.columns, strict=True):
+        held = masked[:, columns].any(1)
+        tensors |= {f"{name}/unmasked": unmasked[:, columns], f"{name}/held": held}
+        tensors[f"{name}/masked_rows"] = masked[held, columns]
+    tensors = {name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+    save_file(tensors, folder / f"step-{source.steps[index]}.safetensors")

@@ -13,7 +13,7 @@ from crosscoders.matching import SAME_FEATURE, code_correlation
 from tdyn.config import Config
 from tdyn.digest import digest
 from tdyn.extract import extract
-from tdyn.fit import choose_settings, fit_inputs, load_code
+from tdyn.fit import choose_settings, load_code, series_inputs
 from tdyn.results import Run
 from tdyn.schedules import Schedule
 from tdyn.sources import Activations
@@ -24,7 +24,7 @@ _THRESHOLD_FACTORS = {"recurs_half": 0.5, "recurs_double": 2.0}
 
 def trace_series(source: Activations, config: Config, schedule: Schedule, store: Store) -> None:
     asked = {"lineage": digest(config.lineage.model_dump())}
-    inputs = fit_inputs(source, config, schedule) | store.fit_identity() | asked
+    inputs = series_inputs(source, config, schedule, store) | asked
     if store.reuse("lineage", inputs):
         return
     surveys, settings = extract(source, store, len(source.steps)), choose_settings(source, config)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from crosscoders import InputError
+from tdyn.documents import read_records
 from tdyn.examples import Examples, LogProbabilities
-from tdyn.probe import PADDING, is_usable, read_records
+from tdyn.probe import PADDING, is_usable
 
 _SENTENCES = ("sentence_good", "sentence_bad")
 _PROMPTS = ("clean", "answer", "wrong_answer")

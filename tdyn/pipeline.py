@@ -1,7 +1,8 @@
 """The stages, wired together. Each first does what it needs and finds missing."""
 
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ import torch
 import xarray as xr
 
 from crosscoders import InputError, Workspace
+from crosscoders.team import ALONE, Team
 from crosscoders.workspace import GB, default_device, silently
 from tdyn.backtest import LEAST_CHECKPOINTS, backtest_series, choose_cutoffs
 from tdyn.cache import Cache
+from tdyn.check import Overview, check_series, overview, refuse_full_disk
 from tdyn.config import Config, load_config
 from tdyn.cutoff import Study
 from tdyn.dictionary import checkpoint_dictionary
@@ -21,6 +24,7 @@ from tdyn.experiments import Experiment, Method
 from tdyn.extract import extract
 from tdyn.fit import choose_settings, fit_inputs, fit_series
 from tdyn.forecasting import forecast_series
+from tdyn.hub import Downloads
 from tdyn.intervene import intervene_series
 from tdyn.lineage import trace_series
 from tdyn.pilots import Pilot
@@ -42,23 +46,31 @@ from tdyn.trial import Trial
 class Pipeline:
     """One analysis of one series. Every stage returns the run folder, opened."""
 
-    def __init__(self, config: Config | Path | str, out: Path | str, *, progress: bool = True) -> None:
+    def __init__(
+        self, config: Config | Path | str, out: Path | str, *, progress: bool = True, distributed: bool = False
+    ) -> None:
+        """With `distributed`, the processes that `torchrun` started share the work, and must make the same calls."""
         self.config = config if isinstance(config, Config) else load_config(config)
-        self._store = Store(out)
-        self._progress = ConsoleProgress()
+        self._store, self._team = Store(out), Team.of_torchrun() if distributed else ALONE
+        self._progress, self._speaks = ConsoleProgress(), progress and self._team.leads
         device = torch.device(self.config.device or default_device())
+        if device.type == "cuda" and self._team.size > 1:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise InputError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPU(s)")
-        memory, folder = self.config.budget.memory, self._store.folder
-        self._workspace = Workspace(device, memory, folder, self._progress if progress else silently)
+        shown = self._progress if self._speaks else silently
+        self._workspace = Workspace(device, self.config.budget.memory, self._store.scratch, shown)
         self._exposure = read_given_exposure(self.config.exposure) if self.config.exposure else None
+        self._introduced = False
 
     @cached_property
     def source(self) -> Activations:
         if self.config.activations:
             return FileActivations(self.config.activations, self.config.seed, self._workspace)
         cache = Cache(self._store.folder / "cache", self.config.budget.disk * GB)
-        source = ModelActivations(self.config, cache, self._workspace)
+        budget, own = self.config.budget.downloads, self._store.folder / "downloads" / f"rank-{self._team.rank}"
+        downloads = Downloads(own, budget and budget * GB / self._team.size)
+        source = ModelActivations(self.config, cache, downloads, self._workspace)
         if self._exposure and self._exposure.domains:
             for domain in probe_domains(source.table):
                 if domain.lower() not in self._exposure.domains:
@@ -90,31 +102,65 @@ class Pipeline:
     def _tasks(self) -> list[Task]:
         return choose_tasks(self.config, self._models)
 
+    def _overview(self, count: int) -> Overview:
+        settings = choose_settings(self.source, self.config)
+        self.source.describe(range(count))
+        tasks = len(probe_domains(self.source.table)) or 1 if self.config.tasks is None else len(self.config.tasks)
+        return overview(self.source, self.config, settings, count, tasks)
+
     @contextmanager
-    def _stage(self, publish: bool = False) -> Iterator[None]:
-        choose_settings(self.source, self.config)  # bad input should fail before the folder is touched
-        with self._store.locked():
+    def _locked(self) -> Iterator[None]:
+        with self._store.locked() if self._team.leads else nullcontext():
+            self._team.wait()
             try:
                 yield
             finally:
                 self._progress.close()
-            run = self._open()
-            summary = summarise(run)
-            write_json(run.folder / "summary.json", summary)
-            # A report that is already there must never show other results than the summary.
-            if run.has("fit") and (publish or (run.folder / "report.html").exists()):
-                write_report(run, summary)
-            else:
-                (run.folder / "report.html").unlink(missing_ok=True)
-            if publish:
-                log_run(run, summary, self.config)
+            self._team.wait()
+
+    @contextmanager
+    def _stage(self, count: int | None = None, publish: bool = False) -> Iterator[None]:
+        """Only the first `count` checkpoints are looked at beforehand."""
+        found = None if self._introduced else self._overview(count or len(self.source.steps))
+        with self._locked():
+            if found and self._team.leads:
+                refuse_full_disk(found, self._store.folder)
+            if found and self._speaks:
+                console.print(found.about, found.cost, sep="\n")
+            self._introduced = True
+            yield
+            if self._team.leads:
+                self._write_up(publish)
+
+    def _write_up(self, publish: bool) -> None:
+        run = self._open()
+        summary = summarise(run)
+        write_json(run.folder / "summary.json", summary)
+        # A report that is already there must never show other results than the summary.
+        if run.has("fit") and (publish or (run.folder / "report.html").exists()):
+            write_report(run, summary)
+        else:
+            (run.folder / "report.html").unlink(missing_ok=True)
+        if publish:
+            log_run(run, summary, self.config)
 
     def _open(self) -> Run:
         return Run(self._store.folder)
 
+    def check(self) -> Overview:
+        """Open every checkpoint, and refuse whatever `run` would. It downloads a series on the hub."""
+        self._plan_run()
+        found = self._overview(len(self.source.steps))
+        if self._speaks:
+            print(found, flush=True)
+        with self._locked():
+            refuse_full_disk(found, self._store.folder)
+            check_series(self.source)
+        return found
+
     def extract(self) -> Run:
         with self._stage():
-            extract(self.source, self._store, len(self.source.steps))
+            extract(self.source, self._store, len(self.source.steps), self._team)
         return self._open()
 
     def fit(self) -> Run:
@@ -125,7 +171,7 @@ class Pipeline:
     def lineage(self) -> Run:
         with self._stage():
             self._fit()
-            trace_series(self.source, self.config, self._schedule, self._store)
+            self._trace()
         return self._open()
 
     def intervene(self) -> Run:
@@ -136,8 +182,8 @@ class Pipeline:
     def forecast(self) -> Run:
         """Store a forecast, and score the earlier ones whose checkpoints have arrived."""
         study, question = self._study, self._question
-        with self._stage():
-            forecast_series(study, question)
+        with self._stage(question.count):
+            self._forecast(study, question)
         return self._open()
 
     def backtest(self) -> Run:
@@ -145,7 +191,7 @@ class Pipeline:
         study, cutoffs = self._study, choose_cutoffs(self.source.steps, self.config.backtest.start, few=None)
         with self._stage():
             self._fit()
-            backtest_series(study, cutoffs)
+            backtest_series(study, cutoffs, self._team)
         return self._open()
 
     def report(self) -> Run:
@@ -154,25 +200,33 @@ class Pipeline:
             self._fit()
         return self._open()
 
+    def _plan_run(self) -> tuple[Study, Question | None, list[int]]:
+        """With the cutoffs to backtest. Bad input should fail here, before the long stages."""
+        steps, wanted = self.source.steps, self.config.forecast
+        self._schedule.as_of(len(steps))
+        if self._intervenes:
+            _ = self._tasks
+        question = self._question if wanted.until is not None or wanted.steps or wanted.plans or steps[1:] else None
+        few = wanted.cutoffs if len(steps) >= LEAST_CHECKPOINTS else 0
+        return self._study, question, choose_cutoffs(steps, self.config.backtest.start, few) if few else []
+
+    @property
+    def _intervenes(self) -> bool:
+        return bool(self.config.series) and self.config.tasks != []
+
     def run(self) -> Run:
         """Every stage that the input allows, with a backtest of a few cutoffs."""
-        config, steps = self.config, self.source.steps
-        wanted = config.forecast
-        # Bad input should fail before the long stages.
-        study, asked = self._study, wanted.until is not None or wanted.steps or wanted.plans
-        question = self._question if asked or len(steps) > 1 else None
-        few = wanted.cutoffs if len(steps) >= LEAST_CHECKPOINTS else 0
-        cutoffs = choose_cutoffs(steps, config.backtest.start, few) if few else []
+        study, question, cutoffs = self._plan_run()
         with self._stage(publish=True):
-            if config.series and config.tasks != []:
+            if self._intervenes:
                 self._intervene()
             else:
                 self._fit()
-            trace_series(self.source, config, self._schedule, self._store)
+            self._trace()
             if question:
-                forecast_series(study, question)
+                self._forecast(study, question)
             if cutoffs:
-                backtest_series(study, cutoffs)
+                backtest_series(study, cutoffs, self._team)
         return self._open()
 
     @contextmanager
@@ -207,11 +261,22 @@ class Pipeline:
         return xr.concat(effects, "step")
 
     def _fit(self) -> None:
-        fit_series(self.source, self.config, self._schedule, self._store)
+        fit_series(self.source, self.config, self._schedule, self._store, self._team)
+
+    def _trace(self) -> None:
+        if self._team.leads:
+            trace_series(self.source, self.config, self._schedule, self._store)
+        self._team.wait()
+
+    def _forecast(self, study: Study, question: Question) -> None:
+        extract(self.source, self._store, question.count, self._team)
+        if self._team.leads:
+            forecast_series(study, question)
+        self._team.wait()
 
     def _intervene(self) -> None:
         if not self._tasks:
             raise InputError("`tasks` is empty, so there is nothing to intervene on")
         self._fit()
-        inputs = fit_inputs(self.source, self.config, self._schedule)
-        intervene_series(self._models, self.config, self._tasks, self._store, inputs)
+        inputs = fit_inputs(self.source, self.config, self._schedule, self._store)
+        intervene_series(self._models, self.config, self._tasks, self._store, inputs, self._team)

@@ -3,12 +3,10 @@
 Columns: sequence, position, document, fold, token_id (PADDING after a short text), token, and domain.
 """
 
-import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,80 +16,47 @@ from torch import Tensor
 
 from crosscoders import InputError
 from crosscoders.folds import EXCLUDED, assign_folds
+from crosscoders.sketch import spread_evenly
+from tdyn.documents import Document
 
 PADDING = -1
-_USUAL_TOKENS = 262_144
+_USUAL_TOKENS, _USUAL_CONTEXT = 262_144, 128
+_WELL_FILLED, _MOST_POSITIONS_PER_TOKEN = 0.75, 4
 _POOL = 8
 _TOKENIZE_BATCH = 256
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_PLAIN_TEXT = (".txt", ".md", ".text")
-
-
-@dataclass(frozen=True)
-class Document:
-    text: str
-    domain: str | None = None
+_CHARACTERS_PER_TOKEN = 8
+"""More than any usual text has."""
 
 
 @dataclass(frozen=True)
 class _Window:
     document: int
     ids: list[int]
-    bounds: list[int]
-    """Where its tokens start in the text, and then where the last one ends."""
+    pieces: list[str]
     is_tail: bool
 
 
-def read_documents(path: Path) -> list[Document]:
-    """Blank and repeated documents are dropped: a repeat would be both fitted on and held out."""
-    if path.suffix.lower() not in _JSON_LINES + _PLAIN_TEXT:
-        raise InputError(f"the probe {path} must be JSON Lines (.jsonl) or plain text (.txt)")
-    if path.suffix.lower() in _PLAIN_TEXT:
-        documents = [Document(text.strip()) for text in re.split(r"\n\s*\n", _read_text(path, "the probe"))]
-    else:
-        documents = [_document(fields, place) for place, fields in read_records(path, "the probe")]
-    domains = sorted({document.domain for document in documents if document.domain}, key=str.lower)
-    for first, second in pairwise(domains):
-        if first.lower() == second.lower():
-            raise InputError(f"{path} has both the domains {first!r} and {second!r}: spell them alike")
-    return list({document.text: document for document in documents if document.text.strip()}.values())
+def choose_context(documents: list[Document], tokenizer: Any, limit: int | None) -> int:
+    """No longer than nearly all of the documents, since padding costs as much as text."""
+    usual, some = min(_USUAL_CONTEXT, limit or _USUAL_CONTEXT), spread_evenly(len(documents), _TOKENIZE_BATCH)
+    starts = [documents[index].content[: _CHARACTERS_PER_TOKEN * usual] for index in some]
+    lengths = [len(ids) + len(_prefix(tokenizer)) for ids, _ in _encode(starts, tokenizer)]
+    needed = int(np.quantile(lengths, 0.95))
+    return usual if 2 * needed > usual else max(needed, 4)
 
 
-def _read_text(path: Path, role: str) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {role} {path} as UTF-8 text: {error}") from error
-
-
-def read_records(path: Path, role: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The place and the fields of each line of a JSON Lines file."""
-    for number, line in enumerate(_read_text(path, role).split("\n"), start=1):
-        if line.strip():
-            place = f"{path}, line {number}"
-            try:
-                record = json.loads(line)
-            except json.JSONDecodeError as error:
-                raise InputError(f"{place} is not one whole JSON object: {error.msg}") from error
-            yield place, {key.strip().lower(): v for key, v in record.items()} if isinstance(record, dict) else {}
-
-
-def _document(fields: dict[str, Any], place: str) -> Document:
-    if not isinstance(fields.get("text"), str):
-        raise InputError(f'{place} must be an object with a "text" string')
-    domain = fields.get("domain")
-    return Document(fields["text"], None if domain is None else str(domain).strip() or None)
+def _prefix(tokenizer: Any) -> list[int]:
+    """The BOS, if the tokenizer adds one. It may share its id with the unknown token, or with an added EOS."""
+    bos = [tokenizer.bos_token_id]
+    return bos if all(tokenizer(text)["input_ids"][:1] == bos for text in ("", "a")) else []
 
 
 def tokenize_probe(
     documents: list[Document], tokenizer: Any, tokens: int | None, context: int, seed: int
 ) -> pd.DataFrame:
     """A random sample of the documents' windows, in order of fold so that sums by fold are local."""
-    rng = np.random.default_rng(seed)
+    rng, prefix = np.random.default_rng(seed), _prefix(tokenizer)
     wanted = -(-(tokens or _USUAL_TOKENS) // context)
-    sample = min((document.text for document in documents), key=len, default="")
-    adds_bos = tokenizer(sample, verbose=False)["input_ids"][:1] == [tokenizer.bos_token_id]
-    prefix = [tokenizer.bos_token_id] if adds_bos else []
     windows = _windows(documents, tokenizer, context - len(prefix), _POOL * wanted, rng)
     if tokens is not None and len(windows) < wanted:
         raise InputError(
@@ -99,7 +64,11 @@ def tokenize_probe(
             f"({len(windows):,} sequences of {context}): lower it, or leave it out to use all"
         )
     # A long document's short last window is mostly padding, so those are taken last.
-    chosen = sorted((windows[i] for i in rng.permutation(len(windows))), key=lambda w: w.is_tail)[:wanted]
+    chosen = sorted((windows[i] for i in rng.permutation(len(windows))), key=lambda w: w.is_tail)
+    filled = np.cumsum([len(prefix) + len(window.ids) for window in chosen])
+    if tokens is None and len(chosen) > wanted and filled[wanted - 1] < _WELL_FILLED * _USUAL_TOKENS:
+        wanted = min(int(np.searchsorted(filled, _USUAL_TOKENS)) + 1, _MOST_POSITIONS_PER_TOKEN * wanted)
+    chosen = chosen[:wanted]
     owners = torch.tensor([window.document for window in chosen])
     folds = assign_folds(owners, seed).numpy()
 
@@ -107,9 +76,8 @@ def tokenize_probe(
     pieces = np.full(ids.shape, "", dtype=object)
     order = np.argsort(folds, kind="stable")
     for row, window in enumerate(chosen[index] for index in order):
-        text, end = documents[window.document].text, len(prefix) + len(window.ids)
-        ids[row, :end] = prefix + window.ids
-        pieces[row, len(prefix) : end] = [text[a:b] for a, b in zip(window.bounds, window.bounds[1:], strict=False)]
+        end = len(prefix) + len(window.ids)
+        ids[row, :end], pieces[row, len(prefix) : end] = prefix + window.ids, window.pieces
     table = token_table(owners.numpy()[order], folds[order], is_usable(ids, tokenizer))
     table["token_id"], table["token"] = ids.ravel(), pd.Categorical(pieces.ravel())
     domains = [documents[chosen[index].document].domain for index in order]
@@ -120,7 +88,8 @@ def tokenize_probe(
 
 def is_usable(ids: np.ndarray, tokenizer: Any) -> np.ndarray:
     """False at position 0, and on padding and special tokens."""
-    special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+    marked = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    special = marked.union(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
     special |= {tokenizer.bos_token_id, tokenizer.eos_token_id, PADDING}
     usable = ~np.isin(ids, list(special - {None}))
     usable[:, 0] = False
@@ -131,19 +100,46 @@ def _windows(
     documents: list[Document], tokenizer: Any, length: int, enough: int, rng: np.random.Generator
 ) -> list[_Window]:
     windows: list[_Window] = []
-    order = rng.permutation(len(documents)).tolist()
+    order, prefix = rng.permutation(len(documents)).tolist(), _prefix(tokenizer)
+    longest = _CHARACTERS_PER_TOKEN * length * max(enough // min(len(documents), _TOKENIZE_BATCH), 64)
     for first in range(0, len(order), _TOKENIZE_BATCH):
         batch = order[first : first + _TOKENIZE_BATCH]
-        texts = [documents[index].text for index in batch]
-        encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        for index, ids, offsets in zip(batch, encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            bounds = [0, *(end for _, end in offsets)]
+        excerpts = [_excerpt(documents[index].content, longest, rng) for index in batch]
+        for index, (ids, pieces) in zip(batch, _encode(excerpts, tokenizer), strict=True):
+            if prefix and ids[:1] == prefix:  # a chat template writes its own
+                ids, pieces = ids[1:], pieces[1:]
             for start in range(0, len(ids) - 1, length):
                 end = start + length
-                windows.append(_Window(index, ids[start:end], bounds[start : end + 1], 0 < start > len(ids) - length))
+                windows.append(_Window(index, ids[start:end], pieces[start:end], 0 < start > len(ids) - length))
         if len(windows) >= enough:
             break
     return windows
+
+
+def _excerpt(content: Any, longest: int, rng: np.random.Generator) -> Any:
+    """Tokenizing whole books would take far more time and memory than the sample needs."""
+    start = int(rng.integers(len(content) - longest)) if len(content) > longest else 0
+    return content[start : start + longest]
+
+
+def _encode(contents: list[Any], tokenizer: Any) -> Iterator[tuple[list[int], list[str]]]:
+    """The ids of each, and their text."""
+    texts = [content if isinstance(content, str) else "" for content in contents]
+    encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=tokenizer.is_fast, verbose=False)
+    spelled = cache(partial(spell, tokenizer))
+    for index, content in enumerate(contents):
+        ids = encoded["input_ids"][index] if isinstance(content, str) else list(content)
+        if isinstance(content, str) and tokenizer.is_fast:
+            yield ids, [content[a:b] for a, b in pairwise([0, *(end for _, end in encoded["offset_mapping"][index])])]
+        else:
+            yield ids, [spelled(each) for each in ids]
+
+
+def spell(tokenizer: Any, token: int) -> str:
+    """Its text in the middle of a sequence: alone, some tokenizers drop its space."""
+    if token >= len(tokenizer):
+        raise InputError(f"the probe has the token id {token}, but the tokenizer has only {len(tokenizer)} tokens")
+    return tokenizer.decode([token, token]).removeprefix(tokenizer.decode([token]))
 
 
 def token_table(documents: np.ndarray, folds: np.ndarray, usable: np.ndarray) -> pd.DataFrame:

@@ -106,8 +106,14 @@ class Run(ForecastResults):
         _check_known("step", [step], self.about["steps"])
         _check_known("component", [component], self.layout.names)
         with safe_open(self._fit_folder / f"step-{int(step)}.safetensors", "np") as file:
-            decoders = file.get_tensor(f"{component}/{'masked' if masked else 'unmasked'}")
-            if residual and f"{component}/basis" in set(file.keys()):
+            stored = set(file.keys())
+            if masked and f"{component}/held" in stored:
+                held, rows = (file.get_tensor(f"{component}/{name}") for name in ("held", "masked_rows"))
+                decoders = np.zeros((len(held), rows.shape[1]), rows.dtype)
+                decoders[held] = rows
+            else:
+                decoders = file.get_tensor(f"{component}/{'masked' if masked else 'unmasked'}")
+            if residual and f"{component}/basis" in stored:
                 return decoders @ file.get_tensor(f"{component}/basis")
         return decoders
 

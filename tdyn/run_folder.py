@@ -39,7 +39,8 @@ class RunFolder:
     @property
     def seconds(self) -> dict[str, float]:
         """What each stage took when it was computed."""
-        records = {stage: self._store.current(stage).values() for stage in STAGES}
+        records = {stage: [*self._store.current(stage).values()] for stage in STAGES}
+        records["fit"] += self._store.current("code").values() if records["fit"] else []
         return {stage: round(sum(r["seconds"] for r in each), 2) for stage, each in records.items() if each}
 
     @cached_property
@@ -49,4 +50,5 @@ class RunFolder:
 
     @cached_property
     def code(self) -> CodeView:
-        return CodeView(self._folder("fit"))
+        fit = self._folder("fit")
+        return CodeView(fit if (fit / "codes.npz").is_file() else self.folder / "code")  # format 1 kept it in the fit

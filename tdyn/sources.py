@@ -1,11 +1,12 @@
 """Where activations come from: models run on the probe, or files made elsewhere."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,18 +15,31 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from crosscoders import InputError, Layout, Workspace
-from crosscoders.folds import assign_folds
+from crosscoders.folds import EXCLUDED, assign_folds
 from crosscoders.source import cut_spans
-from tdyn.cache import Cache, pack, unpack
+from tdyn.cache import Cache, Entry, pack, unpack
 from tdyn.config import Config
 from tdyn.digest import digest, digest_table
-from tdyn.probe import by_sequence, context_length, read_documents, token_table, tokenize_probe
-from tdyn.series import Checkpoint, find_activation_files, find_series, find_tokenizer
-from tdyn.subject import Subject, reading, studying
+from tdyn.documents import read_documents
+from tdyn.hub import Downloads
+from tdyn.loading import load_tokenizer
+from tdyn.models import Models
+from tdyn.precision import choose_precision, computing_in
+from tdyn.probe import by_sequence, choose_context, context_length, token_table, tokenize_probe
+from tdyn.series import Checkpoint, find_activation_files, find_series
+from tdyn.subject import Subject
+from tdyn.weights import Digests
 
 _SPAN_TOKENS = {"cpu": 4096, "cuda": 32768}
-_USUAL_CONTEXT = 128
 _BESIDE_COMPONENTS = frozenset({"mask", "tokens"})
+
+
+class Extraction(NamedTuple):
+    chunks: Iterator[Tensor]
+    """A first reading of every span."""
+    bases: dict[str, Tensor]
+    """Each component's basis in the residual stream, where it is known."""
+    precision: str | None
 
 
 class Activations(ABC):
@@ -70,26 +84,47 @@ class Activations(ABC):
     def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]: ...
 
     @contextmanager
-    def extracting(self, checkpoint: int) -> Iterator[tuple[Iterator[Tensor], dict[str, Tensor]]]:
-        """A first reading of every span, and each component's basis in the residual stream where it is known."""
-        yield self.read(checkpoint, self.spans), {}
+    def extracting(self, checkpoint: int) -> Iterator[Extraction]:
+        yield Extraction(self.read(checkpoint, self.spans), {}, None)
+
+    def each(self, indices: Sequence[int], label: str) -> Iterable[int]:
+        """Checkpoints that are about to be opened in this order."""
+        return self.workspace.progress(indices, label)
+
+    @abstractmethod
+    def describe(self, indices: Sequence[int]) -> None:
+        """Refuse what is wrong with them, as far as that shows without reading their tensors."""
+
+    def digests(self, checkpoint: int) -> Digests:
+        """Of its weights, which are read and checked."""
+        return {}
+
+    @abstractmethod
+    def try_out(self, checkpoint: int) -> None:
+        """Refuse it if extraction would."""
 
 
 class ModelActivations(Activations):
-    def __init__(self, config: Config, cache: Cache, workspace: Workspace) -> None:
+    def __init__(self, config: Config, cache: Cache, downloads: Downloads, workspace: Workspace) -> None:
         assert config.series is not None
         assert config.probe is not None
-        self.checkpoints, self.workspace = find_series(config.series), workspace
-        self._components, self._cache = config.components, cache
-        documents = read_documents(config.probe.path)
-        self.limit = _longest_context(self.checkpoints[0], config.probe.context)
-        self.tokenizer = _load_tokenizer(self.checkpoints[0], config.tokenizer)
-        context = config.probe.context or min(_USUAL_CONTEXT, self.limit or _USUAL_CONTEXT)
+        self.checkpoints = find_series(config.series, base_model=config.base_model, trusted=config.trust_remote_code)
+        self.workspace, self._cache, self._exact = workspace, cache, config.precision == "fp32"
+        self._precisions: dict[int, str] = {}
+        self.models = Models(self.checkpoints, config.components, downloads, workspace.device)
+        self.layout, self.vocabulary, self.limit = (
+            self.models.layout,
+            self.models.vocabulary,
+            self.models.longest_context,
+        )
+        self.tokenizer = load_tokenizer(self.checkpoints[0], config.tokenizer)
+        self.models.check_context(0, config.probe.context or 0)
+        documents = read_documents(config.probe, self.tokenizer)
+        context = config.probe.context or choose_context(documents, self.tokenizer, self.limit)
         self.table = tokenize_probe(documents, self.tokenizer, config.probe.tokens, context, config.seed)
         self.ids = by_sequence(self.table, "token_id")
-        self.recipe = {"probe": digest_table(self.table), "components": digest(config.components.model_dump())}
-        with studying(self.checkpoints[0], self._components, workspace.device) as first:
-            self.layout, self.vocabulary = first.layout, first.vocabulary
+        components = config.components.model_dump() | ({"precision": "fp32"} if self._exact else {})
+        self.recipe = {"probe": digest_table(self.table), "components": digest(components)}
         self.check_ids(self.ids)
 
     def check_ids(self, ids: Tensor) -> None:
@@ -99,18 +134,27 @@ class ModelActivations(Activations):
                 "tokens: name the right one with `tokenizer:`"
             )
 
-    @contextmanager
-    def subject(self, checkpoint: int) -> Iterator[Subject]:
-        with studying(self.checkpoints[checkpoint], self._components, self.workspace.device) as subject:
-            if (subject.layout, subject.vocabulary) != (self.layout, self.vocabulary):
-                raise InputError(
-                    f"{self.checkpoints[checkpoint]} differs in shape or vocabulary from {self.checkpoints[0]}"
-                )
-            yield subject
+    def each(self, indices: Sequence[int], label: str) -> Iterable[int]:
+        self.models.expect(indices)
+        return super().each(indices, label)
 
-    def _entry(self, checkpoint: int) -> str:
+    def describe(self, indices: Sequence[int]) -> None:
+        self.models.check_descriptions(indices, self.ids)
+
+    def digests(self, checkpoint: int) -> Digests:
+        return {name: each["digest"] for name, each in self.models.inventory(checkpoint).items()}
+
+    def try_out(self, checkpoint: int) -> None:
+        with self.subject(checkpoint) as subject:
+            if not subject.read(self.ids[:1]).isfinite().all():
+                raise InputError(f"the activations of {self.checkpoints[checkpoint]} hold NaN or infinite values")
+
+    def subject(self, checkpoint: int) -> AbstractContextManager[Subject]:
+        return self.models.subject(checkpoint)
+
+    def _entry(self, checkpoint: int) -> Entry:
         each = self.checkpoints[checkpoint]
-        return f"step-{each.step}-{digest([self.recipe, self.spans[0].stop])}-{each.fingerprint}"
+        return Entry(each.step, digest([self.recipe, self.spans[0].stop, version("tdyn")]), each.fingerprint)
 
     def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
         entry = self._entry(checkpoint)
@@ -121,42 +165,26 @@ class ModelActivations(Activations):
                 yield from self._run(subject, checkpoint, spans)
 
     @contextmanager
-    def extracting(self, checkpoint: int) -> Iterator[tuple[Iterator[Tensor], dict[str, Tensor]]]:
+    def extracting(self, checkpoint: int) -> Iterator[Extraction]:
         with self.subject(checkpoint) as subject:
-            yield self._run(subject, checkpoint, self.spans), subject.bases
+            chunks = self._run(subject, checkpoint, self.spans)
+            yield Extraction(chunks, subject.bases, self._precision(subject, checkpoint))
+
+    def _precision(self, subject: Subject, checkpoint: int) -> str:
+        if not self._exact and checkpoint not in self._precisions:
+            usable = self.folds.view_as(self.ids) != EXCLUDED
+            self._precisions[checkpoint] = choose_precision(subject, self.ids, usable, self.workspace)
+        return self._precisions.get(checkpoint, "fp32")
 
     def _run(self, subject: Subject, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
-        entry = self._entry(checkpoint)
-        step, recipe = entry.split("-")[1:3]
-        self._cache.remove(e for e in self._cache.entries() if e.split("-")[1] == step or e.split("-")[2] != recipe)
+        entry, precision = self._entry(checkpoint), self._precision(subject, checkpoint)
         keep = spans == self.spans and self._cache.admit(entry, 2 * self.ids.numel() * self.layout.width)
-        for span in self.workspace.progress(spans, f"Running step {step}"):
-            packed = pack(subject.read(self.ids[span.start // self.context : span.stop // self.context]))
-            if keep:
-                self._cache.save(entry, span, packed)
+        for span in self.workspace.progress(spans, f"Running step {entry.step}"):
+            with computing_in(precision, subject.device):
+                writes = subject.read(self.ids[span.start // self.context : span.stop // self.context])
+            packed = pack(writes)
+            keep = keep and self._cache.save(entry, span, packed)
             yield unpack(packed, self.workspace.device)
-
-
-def _longest_context(first: Checkpoint, wanted: int | None) -> int | None:
-    from transformers import AutoConfig
-
-    revision = first.fingerprint  # also gives the clearest error if there is no such checkpoint
-    with reading(first):
-        model = AutoConfig.from_pretrained(
-            first.location, revision=revision if first.on_hub else None, trust_remote_code=False
-        )
-    limit = getattr(model, "max_position_embeddings", None)
-    if wanted and limit and wanted > limit:
-        raise InputError(f"probe.context is {wanted}, but {first} takes at most {limit} tokens")
-    return limit
-
-
-def _load_tokenizer(first: Checkpoint, named: str | None) -> Any:
-    from transformers import AutoTokenizer
-
-    location, tag = find_tokenizer(first, named)
-    with reading(f"the tokenizer {location}"):
-        return AutoTokenizer.from_pretrained(location, revision=tag, trust_remote_code=False)
 
 
 class FileActivations(Activations):
@@ -194,14 +222,22 @@ class FileActivations(Activations):
         except (OSError, SafetensorError) as error:
             raise InputError(f"cannot read {self.checkpoints[checkpoint]}: {error}") from error
 
+    def describe(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            with self._open(index) as (_, shapes):
+                if shapes != self._shapes:
+                    raise InputError(
+                        f"{self.checkpoints[index]} holds {shapes}, but the first file holds {self._shapes}"
+                    )
+
+    def try_out(self, checkpoint: int) -> None:
+        if not all(chunk.isfinite().all() for chunk in self.read(checkpoint, self.spans)):
+            raise InputError(f"the activations of {self.checkpoints[checkpoint]} hold NaN or infinite values")
+
     def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
         for span in spans:
             # Opened anew for each span, so that the pages already read leave memory.
-            with self._open(checkpoint) as (file, shapes):
-                if shapes != self._shapes:
-                    raise InputError(
-                        f"{self.checkpoints[checkpoint]} holds {shapes}, but the first file holds {self._shapes}"
-                    )
+            with self._open(checkpoint) as (file, _):
                 rows = slice(span.start // self.context, span.stop // self.context)
                 parts = [file.get_slice(name)[rows].flatten(0, 1).float() for name in self.layout.names]
             chunk = torch.cat(parts, dim=1).to(self.workspace.device)

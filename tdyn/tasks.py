@@ -13,11 +13,12 @@ import torch
 
 from crosscoders import InputError
 from crosscoders.folds import EXCLUDED, HELD_OUT
-from tdyn.config import Config
+from tdyn.config import Config, ProbeConfig
 from tdyn.digest import digest, digest_files
+from tdyn.documents import read_documents
 from tdyn.examples import Examples, Function, LogProbabilities, against_random_tokens, next_token_loss
 from tdyn.pairs import pair_examples, read_pairs
-from tdyn.probe import by_sequence, context_length, read_documents, tokenize_probe
+from tdyn.probe import by_sequence, context_length, tokenize_probe
 from tdyn.sources import ModelActivations
 from tdyn.task_config import TaskConfig
 
@@ -79,7 +80,8 @@ def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Tas
         return _pair_task(task, config, source)
     table = source.table
     if task.path:
-        table = tokenize_probe(read_documents(task.path), source.tokenizer, None, source.context, config.seed)
+        documents = read_documents(ProbeConfig(path=task.path), source.tokenizer)
+        table = tokenize_probe(documents, source.tokenizer, None, source.context, config.seed)
         source.check_ids(by_sequence(table, "token_id"))
     ranked = _rank_sequences(task, table, config.seed)
     # At least half of the probe's documents are left for fitting the readout.

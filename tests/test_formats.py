@@ -37,6 +37,16 @@ def test_format_1_of_the_first_release_is_summarised_and_reported(tmp_path):
     assert "Lineage was not traced" in (run.folder / "report.html").read_text(encoding="utf-8")
 
 
+def test_format_1_of_the_third_release_opens_whole_and_is_reported(tmp_path):
+    run = open_run(shutil.copytree(DATA / "format-1-by-0.3", tmp_path / "run"))
+    then, now = json.loads((run.folder / "summary.json").read_text()), summarise(run)
+    assert all(now[key] == then[key] for key in ("fvu", "active", "prior", "events", "verdicts", "seconds", "plans"))
+    assert list(run.scores["brier"]) == pytest.approx([row["brier"] for row in then["scores"]])
+    assert (run.directions(60, "L0.H1").any(1) == run.mask.sel(step=60, component="L0.H1")).all()
+    write_report(run, now)
+    assert "Backtest" in (run.folder / "report.html").read_text(encoding="utf-8")
+
+
 def test_format_1_of_the_second_release_opens_whole_and_is_reported(tmp_path):
     run = open_run(shutil.copytree(DATA / "format-1-by-0.2", tmp_path / "run"))
     then, now = json.loads((run.folder / "summary.json").read_text()), summarise(run)

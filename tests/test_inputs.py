@@ -1,20 +1,14 @@
-"""Configs, probes, exposure tables and series, as users write them."""
+"""Configs and exposure tables, as users write them."""
 
-import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
-from tokenizers import processors
-from transformers import AutoTokenizer
 
-from crosscoders.folds import EXCLUDED
 from tdyn import InputError, load_config
 from tdyn.config_file import read_config
 from tdyn.exposure import read_exposure
-from tdyn.probe import PADDING, Document, read_documents, tokenize_probe
+from tdyn.limits import MOST
 from tdyn.series import find_series
 from tdyn.toy.config import ToyConfig
 from tests.conftest import pipeline
@@ -46,6 +40,9 @@ def test_paths_are_relative_to_the_config_and_overrides_apply(tmp_path):
         ("series: a\nprobe: p\ndictionary: {active: yes}", "dictionary: active is True"),
         ("series: [{path: a, stepp: 1}]\nprobe: p", "did you mean 'step'"),
         ("series: a\nprobe: p\nprior: {dynamics: slow}", "should be 'refresh'"),
+        ("series: {path: a, cuont: 3}\nprobe: p", "series: unknown key 'cuont'; did you mean 'count'"),
+        ("series: a\nprobe: {path: p, tokens: 1e12}", "probe.tokens"),
+        ("series: a\nprobe: p\ndictionary: {features: 1000000}", "less than or equal to 131072"),
         ("series: [a", "cannot read the config"),
         ("", "must hold `key: value` lines"),
     ],
@@ -55,48 +52,54 @@ def test_bad_configs_name_their_cause(text, message, tmp_path):
         load_config(written(tmp_path, "c.yaml", text))
 
 
+def test_numbers_in_a_config_are_read_as_typed(tmp_path):
+    text = """
+    series: a
+    probe: {path: p, tokens: 1e5}
+    dictionary: {threshold: 2%}
+    forecast: {until: 0100, steps: [2e2], plans: {1e3: {mix: {a: 25%, b: 75 %}, learning_rate: 3e-4}}}
+    """
+    config = load_config(written(tmp_path, "c.yaml", text))
+    assert (config.probe.tokens, config.dictionary.threshold) == (100_000, 0.02)
+    assert (config.forecast.until, config.forecast.steps) == (100, [200])
+    assert config.forecast.plans["1e3"].mix == {"a": 0.25, "b": 0.75}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'step,tokens,lr\n500,"1,500,000",0.5\n"1,000","3,000,000",0.5',
+        "step;tokens;lr\n500;1.500.000;0,5\n1.000;3.000.000;0,5",
+        "step;tokens;lr\n500;1\u202f500\u202f000;0,5\n1 000;3'000'000;0,5",
+        "step;tokens;lr\n500,000;1,5E+06;0,500\n1000,000;3E+06;0,500",
+    ],
+)
+def test_digits_may_be_grouped(text, tmp_path):
+    table = read_exposure(written(tmp_path, "e.csv", text)).table
+    assert table.to_numpy().tolist() == [[500, 1.5e6, 0.5], [1000, 3e6, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("limit", "value"),
+    [
+        ("checkpoints", 5),
+        ("checkpoints × components × features", 2000),
+        ("bytes of probe text", 1000),
+        ("bytes in a table", 10),
+        ("bytes in a config", 10),
+    ],
+)
+def test_what_is_past_a_limit_is_refused_at_once(limit, value, toy, tmp_path, monkeypatch):
+    monkeypatch.setitem(MOST, limit, value)
+    with pytest.raises(InputError, match=f"{limit}, and the limit is"):
+        pipeline(toy, tmp_path / "out").run()
+    assert not (tmp_path / "out").exists()
+
+
 def test_example_configs_are_valid():
     assert read_config(ToyConfig, CONFIGS / "toy.yaml").shares(601) == [0.25, 0.25, 0.5, 0]
     configs = {path.stem: load_config(path) for path in CONFIGS.glob("*.yaml") if path.stem != "toy"}
     assert [each.on_hub for each in find_series(configs["smollm2"].series)] == [True, True]
-
-
-def test_checkpoints_are_in_numeric_order(tmp_path):
-    for name in "checkpoint-1000", "checkpoint-200", "step-30", "logs":
-        (tmp_path / name).mkdir()
-    assert [each.step for each in find_series(str(tmp_path))] == [30, 200, 1000]
-    (tmp_path / "step200").mkdir()
-    with pytest.raises(InputError, match="have the same step"):
-        find_series(str(tmp_path))
-
-
-def test_documents_are_read_as_saved(tmp_path):
-    lines = '\ufeff{"Text": "a\u2028b", "domain": "x"}\r\n\r\n{"text": "c"}\r\n{"text": "c"}\r\n{"text": " "}'
-    assert read_documents(written(tmp_path, "p.jsonl", lines)) == [Document("a\u2028b", "x"), Document("c")]
-    assert read_documents(written(tmp_path, "p.txt", "a\r\nb\r\n \r\nc\r\n")) == [Document("a\nb"), Document("c")]
-    with pytest.raises(InputError, match='line 2 must be an object with a "text" string'):
-        read_documents(written(tmp_path, "p.jsonl", '{"text": "a"}\n{"body": "b"}'))
-    with pytest.raises(InputError, match="spell them alike"):
-        read_documents(written(tmp_path, "p.jsonl", '{"text": "a", "domain": "x"}\n{"text": "b", "domain": "X"}'))
-
-
-def test_position_zero_padding_and_special_tokens_are_left_out(toy):
-    tokenizer = AutoTokenizer.from_pretrained(toy, bos_token="<|endoftext|>")
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<B> $A", special_tokens=[("<B>", 0)])
-    documents = [Document(f"the cat <|endoftext|> {digit} ;") for digit in range(10)]
-    table = tokenize_probe(documents, tokenizer, None, 8, seed=0)
-    for _, sequence in table.groupby("sequence"):
-        assert list(sequence["fold"] != EXCLUDED) == [False, True, True, False, True, True, False, False]
-        assert sequence["token_id"].iloc[[0, -1]].tolist() == [0, PADDING]
-        assert "".join(sequence["token"]) == documents[sequence["document"].iloc[0]].text
-
-
-def test_a_long_document_stays_in_one_fold(toy):
-    documents = [Document(f"{n % 10} + {n // 10} = 1 ; " * 7) for n in range(40)]
-    table = tokenize_probe(documents, AutoTokenizer.from_pretrained(toy), 1024, 8, seed=0)
-    assert len(table) == 1024
-    assert (table["token_id"] != PADDING).all()
-    assert (table[table["fold"] != EXCLUDED].groupby("document")["fold"].nunique() == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -104,6 +107,10 @@ def test_a_long_document_stays_in_one_fold(toy):
     [
         "step,learning_rate,a,b\n10,0.1,1,0\n20,0.3,0.5,0.5\n",
         '\ufeff"Step"; LR ;A;B;\r\n\r\n20;3e-1;0.5;0.5;\r\n10;0.1;1;0;\r\n;;;;\r\n',
+        "Run 7, as planned\n\nSteps;Learning rate;A;B\n10;0,1;1;0\n20;3,0E-01;0,5;0,5\n",
+        "sep=;\nstep;lr;a;b\n10;0,1;100 %;0 %\n20;0,3;50,0%;50,0%\n",
+        'step,lr,a (%),b (%)\n10,"0,1",100,0\n20,"0,3",50,50\n',
+        "global_step\tlr\ta\tb\n10.000\t0.100\t100\t0\n20.000\t0.300\t50\t50\n",
     ],
 )
 def test_exposure_sums_the_learning_rate(text, tmp_path):
@@ -115,9 +122,12 @@ def test_exposure_sums_the_learning_rate(text, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("tokens\n5", "`step` among them"),
-        ("step,learning_rate\n1,0.1\n2,", "row 2: learning_rate"),
-        ("step,a,b\n1,50%,50%", "a is '50%'"),
+        ("tokens\n5", "needs a header with a column `step`"),
+        ("step,learning_rate\n1,0.1\n2,", "line 3: learning_rate"),
+        ("step,a,b\n1,half,half", "a is 'half'"),
+        ("step,lr\n1,0,5", "line 2 has more cells than the header"),
+        ("step;tokens\n1.000;5\n2.000;6", "step is '1.000'"),
+        ("step,lr,learning_rate\n1,1,1", "needs a name of its own"),
         ("step,tokens\n1,9\n2,5", "step 2 has fewer tokens"),
         ("step,loss\n1,3.2", r"domain shares \(loss\) that do not add up to 1"),
         ("step\n1\n1", "step 1 has two rows"),
@@ -128,51 +138,12 @@ def test_bad_exposure_tables_name_their_cause(text, message, tmp_path):
         read_exposure(written(tmp_path, "e.csv", text))
 
 
-def edit_weights(change):
-    def damage(series):
-        path = series / "checkpoint-60" / "model.safetensors"
-        weights = load_file(path)
-        change(weights, "gpt_neox.layers.0.mlp.dense_h_to_4h.weight")
-        save_file(weights, path, metadata={"format": "pt"})
-
-    return damage
-
-
-def truncate(series):
-    path = series / "checkpoint-60" / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-100])
-
-
-def drop_a_layer(series):
-    path = series / "checkpoint-60" / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 1}))
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (edit_weights(dict.pop), "checkpoint 60 .* missing"),
-        (edit_weights(lambda weights, name: weights[name].fill_(float("nan"))), "checkpoint 60 .* NaN"),
-        (truncate, "cannot load checkpoint 60"),
-        (drop_a_layer, "checkpoint 60 .* differs in shape"),
-        (lambda series: (series / "checkpoint-60" / "model.safetensors").unlink(), "checkpoint 60 .* weights"),
-        (lambda series: (series / "tokenizer.json").unlink(), "no tokenizer"),
-        (lambda series: [shutil.rmtree(each) for each in series.glob("checkpoint-*")], "no checkpoint-N"),
-        (lambda series: (series / "exposure.csv").write_text("step\n100"), "ends at step 100, before checkpoint 150"),
-    ],
-)
-def test_a_broken_series_is_refused(damage, message, series, tmp_path):
-    damage(series)
-    with pytest.raises(InputError, match=message):
-        pipeline(series, tmp_path / "out").fit()
-
-
 @pytest.mark.parametrize(
     ("override", "message"),
     [
         ("probe.context=64", "takes at most 16 tokens"),
         ("probe.tokens=1000000", "the probe fills only"),
-        ("dictionary.features=4096", "need at least"),
+        ("dictionary.features=4096", "need at least 65,536 tokens"),
         ("components.layers=[2]", "the layers are 0 to 1"),
         ("components.mlp_groups=7", "must divide"),
         ("tasks=[loss:sum]", "needs the domain 'sum'.*grammar, sums"),

@@ -25,11 +25,11 @@ def forecast(series, out, *overrides):
     return run.forecast.values.tobytes() + run.novelty.values.tobytes()
 
 
-def replace_future(series):
-    for step in 120, 150:
+def replace_future(series, steps=(120, 150)):
+    for step in steps:
         path = series / f"checkpoint-{step}" / "model.safetensors"
         weights = load_file(series / "checkpoint-0" / "model.safetensors")
-        save_file({name: 30 * each for name, each in weights.items()}, path, metadata={"format": "pt"})
+        save_file({name: step / 4 * each for name, each in weights.items()}, path, metadata={"format": "pt"})
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_a_fit_of_the_whole_series_does_not_reach_the_forecast(toy, finished, tm
 
 def test_the_disk_budget_does_not_change_the_forecast(toy, tmp_path, intact):
     assert forecast(toy, tmp_path, "budget.disk=0") == intact
-    assert not list(tmp_path.glob("cache/*"))
+    assert not list(tmp_path.glob("cache/step-*"))
 
 
 def leak_into_the_code(monkeypatch, later):
@@ -143,7 +143,7 @@ def test_a_pilot_made_of_the_later_checkpoints_is_refused(toy, tmp_path):
 
 
 def test_later_checkpoints_do_not_reach_a_backtests_forecasts(series, finished, tmp_path):
-    shutil.copy(series / "checkpoint-0" / "model.safetensors", series / "checkpoint-150")
+    replace_future(series, [150])
     changed = pipeline(series, tmp_path / "out", "backtest.start=120").backtest()
     models = ["probability", "prior", "strength_history", "last_strength", "markov", "shuffled_plan"]
     assert changed.predictions[models].equals(finished.predictions[models])

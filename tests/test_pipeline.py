@@ -74,9 +74,10 @@ def test_only_what_depends_on_a_change_is_redone(series, out):
     assert redone(out, pipeline(series, out).run) == set()
     ablations = {f"intervene/step-{step}" for step in STEPS}
     assert redone(out, pipeline(series, out, "intervene.edges=1").run) == ablations
-    assert redone(out, pipeline(series, out, "dictionary.active=5").fit) == {"fit"}
+    assert redone(out, pipeline(series, out, "dictionary.threshold=0.1").fit) == {"fit"}
+    assert redone(out, pipeline(series, out, "dictionary.active=5").fit) == {"code", "fit"}
     shutil.copy(series / "checkpoint-30" / "model.safetensors", series / "checkpoint-60")
-    assert redone(out, pipeline(series, out).fit) == {"extract/step-60", "fit"}
+    assert redone(out, pipeline(series, out).fit) == {"extract/step-60", "code", "fit"}
     strength = open_run(out).strength
     np.testing.assert_array_equal(strength.sel(step=30), strength.sel(step=60))
 
@@ -90,7 +91,7 @@ def test_results_of_other_inputs_are_hidden(toy, out):
 
 
 def test_a_fit_made_again_from_the_same_inputs_invalidates_what_used_its_features(toy, finished, out):
-    shutil.rmtree(out / "fit")
+    shutil.rmtree(out / "code")
     run = pipeline(toy, out, "budget.memory=0.003").fit()
     assert [run.has(stage) for stage in ("lineage", "intervene", "backtest")] == [False] * 3
     assert not run.forecast.attrs["shares_fit"]
@@ -127,6 +128,8 @@ def test_each_part_of_the_prior_can_be_chosen(allocation, hierarchy, dynamics, t
     assert (prior["allocation"], bool(prior["concentration"]), prior["dynamics"]) == (allocation, hierarchy, dynamics)
     assert 0.5 < prior["persistence"] < 1
     assert 0 < prior["occupied"] <= 64 < prior["occupied"] + prior["dropped"]
+    assert run.events.columns.size
+    assert run.code.same_as(finished.code)
     assert not run.presence.equals(finished.presence)
     assert (run.mask == finished.mask).mean() > 0.95
     assert f"prior_{dynamics}" in set(finished.scores["model"])

@@ -7,24 +7,36 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from crosscoders import Workspace
 from tdyn import InputError
 from tdyn.config import ComponentsConfig
 from tdyn.dictionary import Dictionary
 from tdyn.examples import Examples, next_token_loss
+from tdyn.hub import Downloads
+from tdyn.loading import load_model
+from tdyn.models import Models
+from tdyn.precision import choose_precision
 from tdyn.probe import PADDING
 from tdyn.screen import indirect_effects, screen
 from tdyn.series import Checkpoint
-from tdyn.subject import Subject
+from tdyn.subject import Place, Subject
 from tdyn.trial import Trial
+from tests.conftest import CPU
 
 SHAPE = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 GATED = {"intermediate_size": 48, "num_key_value_heads": 2, "pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
+CAPPED = {"head_dim": 6, "attn_logit_softcapping": 0.1, "final_logit_softcapping": 3.0, "sliding_window": 4}
+NORMALISED = ("olmo2", "gemma2")
 # Each with its options, its list of layers, and a layer's attention output and MLP output projections.
 ARCHITECTURES = {
     "gpt_neox": ({"intermediate_size": 48}, "gpt_neox.layers", "attention.dense", "mlp.dense_4h_to_h"),
     "gpt2": ({"bos_token_id": 0, "eos_token_id": 0}, "transformer.h", "attn.c_proj", "mlp.c_proj"),
     "llama": (GATED, "model.layers", "self_attn.o_proj", "mlp.down_proj"),
     "qwen2": (GATED, "model.layers", "self_attn.o_proj", "mlp.down_proj"),
+    "qwen3": (GATED | {"head_dim": 6}, "model.layers", "self_attn.o_proj", "mlp.down_proj"),
+    "olmo": (GATED, "model.layers", "self_attn.o_proj", "mlp.down_proj"),
+    "olmo2": (GATED, "model.layers", "self_attn.o_proj", "mlp.down_proj"),
+    "gemma2": (GATED | CAPPED, "model.layers", "self_attn.o_proj", "mlp.down_proj"),
     "bloom": ({}, "transformer.h", "self_attention.dense", "mlp.dense_4h_to_h"),
 }
 IDS = torch.randint(50, (3, 10), generator=torch.Generator().manual_seed(0))
@@ -32,11 +44,18 @@ IDS = torch.randint(50, (3, 10), generator=torch.Generator().manual_seed(0))
 
 def build(kind, options, folder, **components):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE, **options)).eval()
+    config = AutoConfig.for_model(kind, **SHAPE, **options)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for weights in model.requires_grad_(False).parameters():
         weights += 0.2 * torch.randn_like(weights)  # biases too, which start at zero
     model.save_pretrained(folder)
-    return model, Subject(Checkpoint(0, str(folder)), ComponentsConfig(**components), torch.device("cpu"))
+    return model, subject_in(folder, **components)
+
+
+def subject_in(folder, **components):
+    subject = Subject(load_model(Checkpoint(0, str(folder)), Downloads(folder, None)), ComponentsConfig(**components))
+    subject.verify()
+    return subject
 
 
 def writes_of(subject):
@@ -80,6 +99,19 @@ def trial_of(subject, to, ids=IDS):
     return Trial(subject, dictionary, examples, to)
 
 
+def keep_scale(hooks, projection, norm):
+    """The norm goes on dividing by the size of the whole output, so that the other heads write what they did."""
+    seen = {}
+    before = projection.register_forward_pre_hook(lambda _, inputs: seen.update(whole=inputs[0]), prepend=True)
+
+    def rescale(_, inputs, output):
+        whole = projection.forward(seen["whole"])
+        return norm.forward(whole) * inputs[0] / whole
+
+    hooks.enter_context(before)
+    hooks.enter_context(norm.register_forward_hook(rescale))
+
+
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_ablating_components_equals_the_same_edit_made_by_hand(kind, tmp_path):
     options, layers, attention, mlp = ARCHITECTURES[kind]
@@ -96,6 +128,9 @@ def test_ablating_components_equals_the_same_edit_made_by_hand(kind, tmp_path):
 
                 hooked = model.get_submodule(f"{layers}.{name[1]}.{module}")
                 hooks.enter_context(hooked.register_forward_pre_hook(silence))
+                if kind in NORMALISED:
+                    norm = "post_attention_layernorm" if "H" in name else "post_feedforward_layernorm"
+                    keep_scale(hooks, hooked, model.get_submodule(f"{layers}.{name[1]}.{norm}"))
             return cross_entropy(model(IDS).logits[:, :-1].mT, IDS[:, 1:], reduction="none").sum(1).numpy()
 
     alone = [["L0.H1"], ["L0.H2"], ["L0.MLP1"], ["L1.H0"], ["L1.MLP0"]]
@@ -108,7 +143,7 @@ def test_a_silent_mlp_does_not_decide_where_other_layers_heads_are_edited(tmp_pa
     model, _ = build("llama", GATED, tmp_path)
     model.model.layers[0].mlp.down_proj.weight.zero_()
     model.save_pretrained(tmp_path / "pruned")
-    places = Subject(Checkpoint(0, str(tmp_path / "pruned")), ComponentsConfig(), torch.device("cpu")).places
+    places = subject_in(tmp_path / "pruned").places
     assert places["L1.H0"] < places["L1.MLP"]
 
 
@@ -116,7 +151,7 @@ def test_an_ablation_does_not_run_the_layers_below_it(tmp_path):
     _, subject = build("llama", GATED, tmp_path)
     trial, ran = trial_of(subject, "mean"), []
     trial.ablate([trial.components([9])])  # the first looks at how the model is wired
-    for layer, block in enumerate(subject._bridge.blocks):
+    for layer, block in enumerate(subject._model.model.layers):
         block.mlp.register_forward_hook(lambda *_, layer=layer: ran.append(layer))
     trial.ablate([trial.components([subject.layout.names.index(name)]) for name in ("L1.H0", "L1.H1", "L1.MLP")])
     assert ran == [1]  # one batch for both heads, and none for the last MLP
@@ -168,7 +203,51 @@ def test_padding_changes_nothing_before_it(tmp_path):
     np.testing.assert_allclose(*(trial.ablate([trial.components([0, 7])]) for trial in trials), atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["olmo2", "gemma2"])
-def test_a_model_whose_components_do_not_add_up_is_refused(kind, tmp_path):
-    with pytest.raises(InputError, match="do not add up to the residual stream"):
-        build(kind, GATED | {"head_dim": 8}, tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("phi", GATED), ("gptj", {"rotary_dim": 4}), ("falcon", {}), ("opt", {"ffn_dim": 48}), ("mixtral", GATED)],
+)
+def test_other_architectures_that_pass_the_checks_are_read(kind, options, tmp_path):
+    model, subject = build(kind, options, tmp_path)
+    everywhere = torch.ones_like(IDS, dtype=torch.bool)
+    torch.testing.assert_close(subject.logits(IDS, everywhere), model(IDS).logits.flatten(0, 1), atol=1e-4, rtol=1e-4)
+    trial = trial_of(subject, "zero")
+    assert np.abs(trial.ablate([trial.components([1, 7])])).min() > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("granite", GATED | {"residual_multiplier": 0.2}, "do not add up to the residual stream"),
+        ("opt", {"ffn_dim": 48, "do_layer_norm_before": False}, "do not add up to the residual stream"),
+        ("mamba", {}, "not a transformer with attention and an MLP"),
+    ],
+)
+def test_an_architecture_that_fails_the_checks_is_refused(kind, options, message, tmp_path):
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SHAPE, **options)).save_pretrained(tmp_path)
+    checkpoints, cpu = [Checkpoint(7, str(tmp_path))], torch.device("cpu")
+    with pytest.raises(InputError, match=f"checkpoint 7 .*{message}"):
+        Models(checkpoints, ComponentsConfig(), Downloads(tmp_path, None), cpu).subject(0).__enter__()
+
+
+def test_an_ablation_that_goes_wrong_is_caught_at_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(Subject, "_place_of_heads", lambda _, layer: Place(layer, 1))  # as if the MLP ran in parallel
+    with pytest.raises(ValueError, match="differs from the same edit made by hand"):
+        build("llama", GATED, tmp_path)
+
+
+def test_a_faster_type_is_used_only_where_it_agrees(tmp_path, monkeypatch):
+    monkeypatch.setattr(Workspace, "fast_type", torch.bfloat16)
+    ids = torch.randint(50, (4096, 16), generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gpt_neox", **SHAPE, intermediate_size=48)).eval()
+
+    def chosen():
+        return choose_precision(Subject(model.requires_grad_(False), ComponentsConfig()), ids, ids >= 0, CPU)
+
+    assert chosen() == "bf16"
+    # One head's keys share a large offset, as in Pythia. It cancels in the softmax, but only in fp32.
+    projection = model.gpt_neox.layers[1].attention.query_key_value
+    projection.weight[:16] *= 10
+    projection.bias[10:16] = 1000
+    assert chosen() == "fp32"

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from crosscoders import InputError
 from crosscoders.workspace import default_device
+from tdyn.loading import quiet_transformers
 from tdyn.progress import ConsoleProgress
-from tdyn.subject import quiet_transformers
 from tdyn.toy.config import ToyConfig
 from tdyn.toy.language import END, SKILLS, UNKNOWN, VOCABULARY
 
