@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from crosscoders.sketch import Sketch
-from crosscoders.sparse import Pattern
+from crosscoders.sparse import Pattern, places_above
 from crosscoders.workspace import Workspace, take_rows
 
 _LEARNING_RATE = 0.12
@@ -98,16 +98,15 @@ def _initial_coder(sample: Tensor, features: int, active: int, generator: torch.
 
 def batch_top_k(scores: Tensor, active: int, hint: float) -> tuple[Pattern, Tensor, float]:
     """The batch's largest positive scores. The last batch's threshold spares sorting nearly all of them."""
-    wanted, flat = active * len(scores), scores.flatten()
-    places = (flat > 0.85 * hint).nonzero()[:, 0]
+    wanted, places = active * len(scores), places_above(scores, 0.9 * hint)
     if len(places) < wanted:
-        places = (flat > 0).nonzero()[:, 0]
-    values, threshold = flat[places], 0.0
+        places = places_above(scores, 0)
+    values, threshold = scores.flatten().index_select(0, places), 0.0
     if len(places) > wanted:
-        threshold = float(values.topk(wanted + 1, sorted=False).values.min())
-        places = places[values > threshold]
-    width = scores.shape[1]
-    return Pattern.of(places // width, places % width, len(scores)), flat[places], threshold
+        threshold = float(values.kthvalue(len(places) - wanted).values)
+        kept = places_above(values, threshold)
+        places, values = places.index_select(0, kept), values.index_select(0, kept)
+    return Pattern.at(places, scores.shape), values, threshold
 
 
 def _set_gradients(
@@ -115,11 +114,12 @@ def _set_gradients(
 ) -> Tensor:
     """Of the loss summed over the batch. Returns how often each feature fired."""
     by_feature, order = pattern.transposed(len(coder.decoder))
-    value_gradient = pattern.sample(error, coder.decoder).add_(values, alpha=SHRINKAGE)[order]
+    value_gradient = pattern.sample(error, coder.decoder).add_(values, alpha=SHRINKAGE).index_select(0, order)
+    values = values.index_select(0, order)
     firings = by_feature.offsets.diff()
-    value_gradient += (firings * (_CROWDING * values.mean() / firings.float().mean()))[by_feature.rows]
-    decoder_gradient = by_feature.times(values[order], error)
-    decoder_gradient.addcmul_(locality, by_feature.sums(values[order])[:, None])
+    value_gradient += (firings * (_CROWDING * values.mean() / firings.float().mean())).index_select(0, by_feature.rows)
+    decoder_gradient = by_feature.times(values, error)
+    decoder_gradient.addcmul_(locality, by_feature.sums(values)[:, None])
     along = torch.linalg.vecdot(decoder_gradient, coder.decoder)
     coder.decoder.grad = decoder_gradient.addcmul_(along[:, None], coder.decoder, value=-1)
     coder.decoder_bias.grad = error.sum(0)

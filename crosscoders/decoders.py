@@ -58,7 +58,7 @@ class Regression:
 def relative_change(layout: Layout, before: Tensor | None, after: Tensor) -> Tensor:
     """[component, feature]: ‖Δv‖² over the sum of the two ‖v‖², and 0 if there is nothing before."""
     before = after if before is None else before
-    change, size = layout.total((after - before).square_()), layout.total(after.square() + before.square())
+    change, size = layout.energy(after - before), layout.energy(after) + layout.energy(before)
     return (change * reciprocal(size)).T.contiguous().cpu()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from crosscoders.code import SHRINKAGE, Coder, batch_top_k
 from crosscoders.folds import EXCLUDED, is_training
 from crosscoders.source import cut_spans
-from crosscoders.sparse import Pattern
+from crosscoders.sparse import Pattern, places_above
 from crosscoders.workspace import Workspace, take_rows
 
 _CANDIDATES_PER_ACTIVE = 1.5
@@ -53,12 +53,11 @@ class Encoder:
     def __call__(self, inputs: Tensor) -> tuple[Pattern, Tensor]:
         inputs = inputs / self.coder.scale
         scores = self.coder.scores(inputs, self.fast)
-        rows, columns = (scores > self.least_score).nonzero().T.contiguous()
-        refine = partial(_refine, self.coder, self.shrinkage, inputs)
-        values = refine(Pattern.of(rows, columns, len(inputs)), scores[rows, columns])
-        chosen = values > self.least_value
-        pattern = Pattern.of(rows[chosen], columns[chosen], len(inputs))
-        return pattern, refine(pattern, values[chosen])
+        places, refine = places_above(scores, self.least_score), partial(_refine, self.coder, self.shrinkage, inputs)
+        values = refine(Pattern.at(places, scores.shape), scores.flatten().index_select(0, places))
+        chosen = places_above(values, self.least_value)
+        pattern = Pattern.at(places.index_select(0, chosen), scores.shape)
+        return pattern, refine(pattern, values.index_select(0, chosen))
 
 
 def encode(
@@ -87,6 +86,9 @@ def _refine(coder: Coder, shrinkage: float, inputs: Tensor, pattern: Pattern, va
         gradient.add_(values, alpha=shrinkage)
         gradient *= (values > 0) | (gradient < 0)
         slope = pattern.sums(gradient.square())
-        curvature = pattern.times(gradient, coder.decoder).square_().sum(1) + shrinkage * slope
-        values = (values - gradient * (slope / curvature.clamp_min(1e-20))[pattern.rows]).clamp_min_(0)
+        curvature = (
+            torch.linalg.vector_norm(pattern.times(gradient, coder.decoder), dim=1).square_() + shrinkage * slope
+        )
+        stride = (slope / curvature.clamp_min(1e-20)).index_select(0, pattern.rows)
+        values = values.addcmul(gradient, stride, value=-1).clamp_min_(0)
     return values

@@ -1,5 +1,6 @@
 """Which columns of a checkpoint's activations belong to which component."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -62,15 +63,31 @@ class Layout:
         return [slice(end - c.width, end) for c, end in zip(self.components, ends, strict=True)]
 
     @cached_property
+    def _block(self) -> int:
+        """The longest run of columns that never crosses from one component to the next."""
+        return math.gcd(*self.widths.tolist())
+
+    @cached_property
     def _membership(self) -> dict[tuple[torch.device, torch.dtype], Tensor]:
         return {}
 
+    def _total_of_blocks(self, sums: Tensor) -> Tensor:
+        key = sums.device, sums.dtype
+        if key not in self._membership:
+            self._membership[key] = (
+                torch.eye(len(self.components)).repeat_interleave(self.widths // self._block, 0).to(sums)
+            )
+        return sums @ self._membership[key]
+
     def total(self, values: Tensor) -> Tensor:
         """Sum [..., width] within each component, giving [..., component]."""
-        key = values.device, values.dtype
-        if key not in self._membership:
-            self._membership[key] = self.spread(torch.eye(len(self.components))).T.contiguous().to(values)
-        return values @ self._membership[key]
+        return self._total_of_blocks(values.unflatten(-1, (-1, self._block)).sum(-1))
+
+    def energy(self, values: Tensor) -> Tensor:
+        """The total of the squares, with no array of them."""
+        return self._total_of_blocks(
+            torch.linalg.vector_norm(values.unflatten(-1, (-1, self._block)), dim=-1).square_()
+        )
 
     def spread(self, values: Tensor) -> Tensor:
         """Repeat [..., component] over each component's columns, giving [..., width]."""

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array, hstack
 from torch import Tensor
 
 from crosscoders.folds import EXCLUDED, FOLDS
-from crosscoders.source import Source
+from crosscoders.source import Source, read_centred
 from crosscoders.sparse import Pattern
 from crosscoders.survey import Survey, reciprocal
 
@@ -82,14 +82,15 @@ class FoldedCode:
         cross = torch.zeros(FOLDS + 1, self.features + 1, layout.width, device=device)
         energy = torch.zeros(FOLDS + 1, self.features + 1, len(layout.components), device=device)
         spans = self.source.spans
-        for span, blocks, chunk in zip(spans, self._blocks, self.source.read(checkpoint, spans), strict=True):
-            chunk = chunk.to(device).sub_(origin)
+        room = torch.empty(max(span.stop - span.start for span in spans), layout.width, device=device)
+        chunks = read_centred(self.source, checkpoint, spans, origin)
+        for span, blocks, offsets in zip(spans, self._blocks, chunks, strict=True):
+            chunk = offsets.restored(room)
             if watch:
                 watch(span, chunk)
+            token_energy = layout.energy(chunk)
             for block in blocks:
                 cross[block.fold] += block.pattern.times(block.values, chunk)
-            token_energy = layout.total(chunk.square_())
-            for block in blocks:
                 energy[block.fold] += block.pattern.times(torch.ones_like(block.values), token_energy)
 
         sums, tokens = cross[:, -1], self.counts[:FOLDS].sum()

@@ -5,14 +5,14 @@ heads are given more weight, and so are the weaker directions, which tell nearly
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from crosscoders.layout import Layout
-from crosscoders.source import Source
+from crosscoders.source import Offsets, Source, read_centred
 from crosscoders.survey import Survey, reciprocal
 from crosscoders.workspace import Workspace, take_rows
 
@@ -64,9 +64,14 @@ def sketch(
     del sample
     projected = workspace.zeros(len(training), bases[0].shape[1])
     for index, checkpoint in enumerate(workspace.progress(list(anchors), "Sketching")):
-        basis = (bases[index].to(workspace.device) * emphasis[index, :, None]).to(workspace.fast_type)
-        for span, chunk in _scaled(source, checkpoint, anchors[checkpoint], source.spans, workspace):
-            projected[span] += (chunk @ basis).to(projected.device)
+        mean, factor = _standardiser(source.layout, anchors[checkpoint], workspace)
+        basis = (bases[index].to(workspace.device) * (emphasis[index] * factor)[:, None]).to(workspace.fast_type)
+        exact = basis.float()
+        for span, (values, origin) in zip(
+            source.spans, read_centred(source, checkpoint, source.spans, mean), strict=True
+        ):
+            product = torch.addmm((origin @ exact).to(basis), values.to(basis), basis)
+            projected[span] += product.to(projected.device)
     rows = training.nonzero()[:, 0]
     variance = take_rows(projected, rows[spread_evenly(len(rows), _SAMPLE_PER_RANK * rank)], projected.device).var(0)
     projected *= (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
@@ -92,19 +97,15 @@ def _choose_emphasis(
         scores += block.to(device) @ basis.to(device, fast)
     for block, basis in zip(sample, bases, strict=True):
         left = (block.to(device) - scores.to(fast) @ basis.to(device, fast).T).float()
-        residuals.append((layout.total(left.square_()) / layout.widths.to(device)).square_().mean(0).sqrt())
+        residuals.append((layout.energy(left) / layout.widths.to(device)).square_().mean(0).sqrt())
     residual = torch.stack(residuals)
     usual = torch.maximum(residual.median(), residual.median(1, keepdim=True).values).clamp_min(_LEAST_USUAL_RESIDUAL)
     return (residual / usual / _UNUSUAL_RESIDUAL).clamp(1, _MOST_EMPHASIS)
 
 
-def _scaled(
-    source: Source, checkpoint: int, survey: Survey, spans: Sequence[slice], workspace: Workspace
-) -> Iterator[tuple[slice, Tensor]]:
-    mean = survey.mean.to(workspace.device)
-    factor = source.layout.spread(reciprocal(survey.scale)).to(workspace.device)
-    for span, chunk in zip(spans, source.read(checkpoint, spans), strict=True):
-        yield span, chunk.to(workspace.device).sub_(mean).mul_(factor).to(workspace.fast_type)
+def _standardiser(layout: Layout, survey: Survey, workspace: Workspace) -> tuple[Tensor, Tensor]:
+    """The [width] mean, and the factor that gives each component unit variance."""
+    return survey.mean.to(workspace.device), layout.spread(reciprocal(survey.scale)).to(workspace.device)
 
 
 def _sample(
@@ -122,10 +123,15 @@ def _sample(
     pool = torch.cat([training[span].nonzero()[:, 0] + span.start for span in spans])
     chosen = torch.zeros_like(training)
     chosen[pool[torch.randperm(len(pool), generator=generator)[:size]]] = True
+    rows = [chosen[span].nonzero()[:, 0].to(workspace.device) for span in spans]
     sample = workspace.zeros(len(anchors), int(chosen.sum()), source.layout.width, dtype=workspace.fast_type)
     for index, checkpoint in enumerate(workspace.progress(list(anchors), "Sampling")):
-        chunks = _scaled(source, checkpoint, anchors[checkpoint], spans, workspace)
-        sample[index] = torch.cat([chunk[chosen[span].to(chunk.device)] for span, chunk in chunks])
+        mean, factor = _standardiser(source.layout, anchors[checkpoint], workspace)
+        parts = zip(
+            rows, read_centred(source, checkpoint, spans, mean), sample[index].split(list(map(len, rows))), strict=True
+        )
+        for taken, (values, origin), into in parts:
+            into.copy_(Offsets(values.index_select(0, taken), origin).restored().mul_(factor))
     return sample
 
 

@@ -1,7 +1,7 @@
 """What a fit reads: activations that arrive a span of tokens at a time."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -21,6 +21,28 @@ class Source(Protocol):
     def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
         """Yield a float32 [token, width] tensor for each span, which the caller may overwrite."""
         ...
+
+
+class Offsets(NamedTuple):
+    """Activations as [token, width] values, perhaps of a short type, about a [width] origin."""
+
+    values: Tensor
+    origin: Tensor
+
+    def restored(self, into: Tensor | None = None) -> Tensor:
+        """In float32, in the first rows of `into` if that is given."""
+        whole = self.values.float() if into is None else into[: len(self.values)].copy_(self.values)
+        return whole.add_(self.origin)
+
+
+def read_centred(source: Source, checkpoint: int, spans: Sequence[slice], mean: Tensor) -> Iterator[Offsets]:
+    """Less the mean, on its device. A source that stores `Offsets` can spare passes over them with `read_offsets`."""
+    if read_offsets := getattr(source, "read_offsets", None):
+        for values, origin in read_offsets(checkpoint, spans):
+            yield Offsets(values.to(mean.device), origin.to(mean.device) - mean)
+    else:
+        for chunk in source.read(checkpoint, spans):
+            yield Offsets(chunk.to(mean.device).sub_(mean), torch.zeros_like(mean))
 
 
 def cut_spans(tokens: int, size: int) -> list[slice]:

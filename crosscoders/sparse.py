@@ -1,10 +1,18 @@
 """Sparse-times-dense products, as embedding bags: fast and deterministic on the CPU and on CUDA."""
 
+import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
+
+
+def places_above(scores: Tensor, threshold: float) -> Tensor:
+    """In the flattened scores."""
+    above = (scores > threshold).flatten()
+    return torch.from_numpy(np.flatnonzero(above.numpy())) if above.is_cpu else above.nonzero()[:, 0]
 
 
 @dataclass(frozen=True)
@@ -20,10 +28,19 @@ class Pattern:
         starts = torch.arange(height + 1, device=rows.device, dtype=rows.dtype)
         return cls(rows, columns, torch.searchsorted(rows, starts, out_int32=rows.dtype == torch.int32))
 
+    @classmethod
+    def at(cls, places: Tensor, shape: torch.Size) -> "Pattern":
+        """From places in the flattened matrix."""
+        rows = (places.double() / shape[1]).long()  # integer division is not vectorised
+        return cls.of(rows, places - rows * shape[1], shape[0])
+
     def transposed(self, width: int) -> tuple["Pattern", Tensor]:
         """The transposed pattern, and the order in which it takes this one's values."""
-        columns, order = self.columns.sort(stable=True)
-        return Pattern.of(columns, self.rows[order], width), order
+        if self.columns.is_cpu and width <= 2**16:  # NumPy has a radix sort for short integers, 20 times as fast
+            order = torch.from_numpy(self.columns.numpy().astype(np.uint16).argsort(kind="stable"))
+        else:
+            order = self.columns.argsort(stable=True)
+        return Pattern.of(self.columns.index_select(0, order), self.rows.index_select(0, order), width), order
 
     def times(self, values: Tensor, dense: Tensor) -> Tensor:
         """The product of this matrix and a dense one."""
@@ -37,6 +54,7 @@ class Pattern:
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left @ right.T at these places."""
-        return torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            left, right, self.columns, self.offsets, self.rows, 0
-        )
+        zeros, shape = left.new_zeros(len(self.columns)), (len(left), len(right))
+        with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+            places = torch.sparse_csr_tensor(self.offsets, self.columns, zeros, shape, check_invariants=False)
+        return torch.sparse.sampled_addmm(places, left, right.T, beta=0).values() if len(zeros) else zeros

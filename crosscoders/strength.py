@@ -29,22 +29,22 @@ class Strength:
 
 def measure_strength(regression: Regression, moments: Moments) -> tuple[Strength, Tensor]:
     """With the decoders. ‖v‖² is the mean product of estimates from disjoint folds, so noise adds nothing to it."""
-    total = regression.layout.total
+    total, energy = regression.layout.total, regression.layout.energy
     whole = regression.solve(moments.cross[:FOLDS].sum(0))
     drift, scatter, along = torch.zeros_like(whole), [], []
     for decoders in regression.solve_without_each_fold(moments.cross):
         deviation = decoders.sub_(whole)
         drift.add_(deviation, alpha=1 / FOLDS)
         along.append(total(deviation * whole))
-        scatter.append(total(deviation.square_()))
-    noise = (FOLDS - 1) * (torch.stack(scatter).mean(0) - total(drift.square()))
-    square_norm = total(drift.add_(whole).square_()) - noise
+        scatter.append(energy(deviation))
+    noise = (FOLDS - 1) * (torch.stack(scatter).mean(0) - energy(drift))
+    square_norm = energy(drift.add_(whole)) - noise
     square_norms = square_norm + 2 * (torch.stack(along) - torch.stack(along).mean(0))
 
     squares, energies = regression.code.squares[:FOLDS, :, None], moments.firing_energy[:FOLDS]
-    square, energy = squares.sum(0), energies.sum(0)
-    value = square_norm * square * reciprocal(energy)
-    replicates = square_norms * (square - squares) * reciprocal(energy - energies)
+    square, firing = squares.sum(0), energies.sum(0)
+    value = square_norm * square * reciprocal(firing)
+    replicates = square_norms * (square - squares) * reciprocal(firing - energies)
     influence = (FOLDS - 1) * (replicates.mean(0) - replicates)
     error = (influence.square().sum(0) / FOLDS / (FOLDS - 1)).sqrt()
     return Strength(*(each.T.contiguous().cpu() for each in (value, error, influence[: FOLDS // 2].mean(0)))), whole

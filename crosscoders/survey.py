@@ -33,7 +33,7 @@ def survey(chunks: Iterable[tuple[slice, Tensor]], layout: Layout, folds: Tensor
         keep = usable[span].to(chunk.device)
         if not keep.any():
             continue
-        energy = layout.total(chunk.square())
+        energy = layout.energy(chunk)
         if not energy.isfinite().all():
             raise InputError(f"the activations of {name} hold NaN or infinite values")
         outlying = find_sinks(energy, layout, keep)
@@ -49,7 +49,7 @@ def survey(chunks: Iterable[tuple[slice, Tensor]], layout: Layout, folds: Tensor
     mean = count @ span_means / count.sum()
     square = torch.stack(squares).double().sum(0) + count @ (span_means - mean).square()
     variance = layout.total(square / count.sum())
-    variance *= variance > _ROUNDING_VARIANCE * layout.total(mean.square())
+    variance *= variance > _ROUNDING_VARIANCE * layout.energy(mean)
     return Survey(mean.float().cpu(), (variance.cpu() / layout.widths).sqrt().float(), sinks)
 
 

@@ -17,20 +17,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from crosscoders.source import Offsets
+
 _ORIGIN_ROWS = 63
 _ENTRY = re.compile(r"step-(\d+)-([0-9a-f]+)-([0-9a-f]+)")
 _OWN_FILE = re.compile(r"\d+-\d+\.(safetensors|(\d+\.)?partial)|\.tmp\w{6}")
 
 
-def pack(writes: Tensor) -> dict[str, Tensor]:
+def pack(writes: Tensor) -> Offsets:
     """Overwrites its argument."""
     rows = torch.linspace(0, len(writes) - 1, _ORIGIN_ROWS, device=writes.device).long()
     origin = writes[rows].median(0).values
-    return {"origin": origin, "offsets": writes.sub_(origin).bfloat16()}
-
-
-def unpack(packed: dict[str, Tensor], device: torch.device) -> Tensor:
-    return packed["offsets"].to(device).float().add_(packed["origin"].to(device))
+    return Offsets(writes.sub_(origin).bfloat16(), origin)
 
 
 class Entry(NamedTuple):
@@ -56,8 +54,8 @@ class Cache:
     def holds(self, entry: Entry, spans: Sequence[slice]) -> bool:
         return all(self._file(entry, span).is_file() for span in spans)
 
-    def load(self, entry: Entry, span: slice) -> dict[str, Tensor]:
-        return load_file(self._file(entry, span))
+    def load(self, entry: Entry, span: slice) -> Offsets:
+        return Offsets(**load_file(self._file(entry, span)))
 
     def admit(self, entry: Entry, size: int) -> bool:
         """Start an entry, if it fits the budget and leaves the disk more free space than the cache has."""
@@ -72,11 +70,11 @@ class Cache:
             (self._folder / str(entry)).mkdir(exist_ok=True)
         return True
 
-    def save(self, entry: Entry, span: slice, packed: dict[str, Tensor]) -> bool:
+    def save(self, entry: Entry, span: slice, packed: Offsets) -> bool:
         """False if the disk is full, and then the entry is given up."""
         partial = self._file(entry, span).with_suffix(f".{os.getpid()}.partial")
         try:
-            save_file(packed, partial)
+            save_file(packed._asdict(), partial)
             os.replace(partial, self._file(entry, span))
         except (OSError, SafetensorError):
             self._remove(entry)

@@ -43,7 +43,7 @@ def choose_precision(subject: Subject, ids: Tensor, usable: Tensor, workspace: W
             return subject.read(ids[rows])
 
     exact = read("fp32")
-    keep = keep & ~find_sinks(layout.total(exact.square()), layout, keep)
+    keep = keep & ~find_sinks(layout.energy(exact), layout, keep)
     allowed = _TOLERANCE**2 * layout.total(exact[keep].var(0, correction=0))
     for precision in ("bf16", "tf32") if subject.device.type == "cuda" else ("bf16",):
         if (layout.total((read(precision) - exact)[keep].square_().mean(0)) <= allowed).all():

@@ -1,8 +1,9 @@
 """Where activations come from: models run on the probe, or files made elsewhere."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -16,8 +17,8 @@ from torch import Tensor
 
 from crosscoders import InputError, Layout, Workspace
 from crosscoders.folds import EXCLUDED, assign_folds
-from crosscoders.source import cut_spans
-from tdyn.cache import Cache, Entry, pack, unpack
+from crosscoders.source import Offsets, cut_spans
+from tdyn.cache import Cache, Entry, pack
 from tdyn.config import Config
 from tdyn.digest import digest, digest_table
 from tdyn.documents import read_documents
@@ -157,17 +158,24 @@ class ModelActivations(Activations):
         return Entry(each.step, digest([self.recipe, self.spans[0].stop, version("tdyn")]), each.fingerprint)
 
     def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
+        device = self.workspace.device
+        return (
+            Offsets(*(part.to(device) for part in each)).restored() for each in self.read_offsets(checkpoint, spans)
+        )
+
+    def read_offsets(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Offsets]:
         entry = self._entry(checkpoint)
         if self._cache.holds(entry, spans):
-            yield from (unpack(self._cache.load(entry, span), self.workspace.device) for span in spans)
+            yield from (self._cache.load(entry, span) for span in spans)
         else:
             with self.subject(checkpoint) as subject:
                 yield from self._run(subject, checkpoint, spans)
 
     @contextmanager
     def extracting(self, checkpoint: int) -> Iterator[Extraction]:
-        with self.subject(checkpoint) as subject:
-            chunks = self._run(subject, checkpoint, self.spans)
+        room = torch.empty(self.spans[0].stop, self.layout.width, device=self.workspace.device)
+        with self.subject(checkpoint) as subject, closing(self._run(subject, checkpoint, self.spans)) as packed:
+            chunks = (each.restored(room) for each in packed)
             yield Extraction(chunks, subject.bases, self._precision(subject, checkpoint))
 
     def _precision(self, subject: Subject, checkpoint: int) -> str:
@@ -176,15 +184,18 @@ class ModelActivations(Activations):
             self._precisions[checkpoint] = choose_precision(subject, self.ids, usable, self.workspace)
         return self._precisions.get(checkpoint, "fp32")
 
-    def _run(self, subject: Subject, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
+    def _run(self, subject: Subject, checkpoint: int, spans: Sequence[slice]) -> Generator[Offsets, None, None]:
         entry, precision = self._entry(checkpoint), self._precision(subject, checkpoint)
         keep = spans == self.spans and self._cache.admit(entry, 2 * self.ids.numel() * self.layout.width)
-        for span in self.workspace.progress(spans, f"Running step {entry.step}"):
-            with computing_in(precision, subject.device):
-                writes = subject.read(self.ids[span.start // self.context : span.stop // self.context])
-            packed = pack(writes)
-            keep = keep and self._cache.save(entry, span, packed)
-            yield unpack(packed, self.workspace.device)
+        with ThreadPoolExecutor(1) as writer:  # a span is written while the next is computed
+            saved = None
+            for span in self.workspace.progress(spans, f"Running step {entry.step}"):
+                with computing_in(precision, subject.device):
+                    writes = subject.read(self.ids[span.start // self.context : span.stop // self.context])
+                packed = pack(writes)
+                if keep := keep and (saved is None or saved.result()):
+                    saved = writer.submit(self._cache.save, entry, span, packed)
+                yield packed
 
 
 class FileActivations(Activations):

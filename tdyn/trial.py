@@ -69,7 +69,7 @@ class Trial:
         writes, layout = self.subject.read(ids), self.subject.layout
         usable = self.examples.editable.flatten().to(writes.device)
         if usable.any():
-            usable = usable & ~find_sinks(layout.total(writes.square()), layout, usable)
+            usable = usable & ~find_sinks(layout.energy(writes), layout, usable)
         code = self.dictionary.readout((writes - self.dictionary.mean) * self.dictionary.inverse_scale)
         return writes.unflatten(0, ids.shape), code.unflatten(0, ids.shape), usable.view(*ids.shape, 1)
 
