@@ -21,7 +21,7 @@ from crosscoders.lineage import recurring
 from crosscoders.planted_events import plant_events, score_events
 from tdyn import Config, Pipeline, load_config
 from tdyn.extract import extract
-from tdyn.fit import load_code
+from tdyn.shared_code import load_code
 from tdyn.store import Store
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

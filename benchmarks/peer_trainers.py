@@ -1,6 +1,6 @@
-"""One training run of a peer, printed as JSON. It imports nothing of tdyn, so that it runs in the peer's environment.
+"""A peer's training runs, for peers.py. It imports nothing of tdyn, so that it runs in the peer's environment.
 
-python benchmarks/peer_trainers.py dense|llamascopium DATA_DIR --rate 1e-3 --steps 1000 [--seconds 600]
+python benchmarks/peer_trainers.py dense|llamascopium DATA_DIR --rates 1e-3 2e-3 --steps 1000
 """
 
 import argparse
@@ -58,7 +58,7 @@ class Llamascopium(torch.nn.Module):
             return self.model.compute_loss(batch, return_aux_data=False).mean() * len(rows) * len(self.points)
 
 
-def train(peer: str, folder: Path, rate: float, steps: int, batch: int, most_seconds: float) -> list[dict]:
+def train(peer: str, folder: Path, rate: float, steps: int, batch: int) -> list[dict]:
     """Held-out FVU against time. The clock stops for compiling and for measuring."""
     job = json.loads((folder / "job.json").read_text())
     device, row = torch.device(job["device"]), (job["checkpoints"], job["width"])
@@ -88,15 +88,13 @@ def train(peer: str, folder: Path, rate: float, steps: int, batch: int, most_sec
         error(draw(batch)).backward()
         optimiser.step()
         late = step > (1 - _DECAYING_SHARE / 2) * steps and (steps - step) % max(steps // _LOOKS, 1) == 0
-        if late and device.type == "cuda":
+        if (late or step == steps) and device.type == "cuda":
             torch.cuda.synchronize()
         seconds += time.perf_counter() - started
-        if (late and steps > 10 * _LOOKS) or step == steps or seconds > most_seconds:
+        if (late and steps > 10 * _LOOKS) or step == steps:
             with torch.no_grad():
                 fvu = sum(float(model(part)) for part in held_out.split(batch)) / variance
             curve.append({"step": step, "seconds": round(seconds, 1), "fvu": round(fvu, 4)})
-            if seconds > most_seconds:
-                break
     return curve
 
 
@@ -104,9 +102,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=["dense", "llamascopium"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rate", type=float, required=True)
+    parser.add_argument("--rates", type=float, nargs="+", required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--batch", type=int, default=1024)
-    parser.add_argument("--seconds", type=float, default=float("inf"))
     given = parser.parse_args()
-    print(json.dumps(train(given.peer, given.folder, given.rate, given.steps, given.batch, given.seconds)))
+    print(json.dumps([train(given.peer, given.folder, rate, given.steps, given.batch) for rate in given.rates]))

@@ -30,8 +30,9 @@ from crosscoders.priors.prior import ALLOCATIONS, DYNAMICS
 from crosscoders.strength import Strength
 from tdyn import Pipeline
 from tdyn.extract import extract
-from tdyn.fit import load_code, load_history
+from tdyn.fit import load_history
 from tdyn.forecast.history import feature_exposure
+from tdyn.shared_code import load_code
 from tdyn.store import Store
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

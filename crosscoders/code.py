@@ -53,8 +53,8 @@ def train_coder(
     steps: int,
     generator: torch.Generator,
     workspace: Workspace,
-) -> Coder:
-    """Train on the given rows."""
+) -> tuple[Coder, list[dict[str, float]]]:
+    """Train on the given rows. With the training curve."""
     device, fast = workspace.device, workspace.fast_type
     batch = min(max(features, 1024), 4096)
 
@@ -65,13 +65,14 @@ def train_coder(
     parameters = [coder.encoder, coder.encoder_bias, coder.decoder, coder.decoder_bias]
     optimiser = torch.optim.Adam(parameters, betas=(0.9, 0.99), eps=1e-12, fused=True)
     firings = torch.zeros(features, device=device)
-    threshold = 0.0
+    threshold, curve = 0.0, []
     for step in workspace.progress(range(1, steps + 1), "Learning the code"):
         inputs = draw(batch).div_(coder.scale)
         pattern, values, threshold = batch_top_k(coder.scores(inputs, fast), active, threshold)
         error = coder.error(inputs, pattern, values)
         if (step - 1) % _LOCALITY_EVERY == 0:
             locality = _locality_gradient(coder.decoder, sketch.metrics, active)
+            curve.append({"step": step, "sketch_fvu": float(error.square().sum() / inputs.square().sum())})
         firings += _set_gradients(coder, inputs, error, pattern, values, locality)
         schedule = min(step / steps / _WARM_UP, 1.0, (1 - (step - 1) / steps) / _DECAY)
         optimiser.param_groups[0]["lr"] = _LEARNING_RATE * schedule / inputs.shape[1] ** 0.5
@@ -80,7 +81,7 @@ def train_coder(
         if step % max(steps // _REVIVALS, 50) == 0 and step < _REVIVE_UNTIL * steps:
             _revive(coder, firings, pattern, values, error, generator)
             firings.zero_()
-    return coder
+    return coder, curve
 
 
 def _initial_coder(sample: Tensor, features: int, active: int, generator: torch.Generator) -> Coder:

@@ -60,20 +60,23 @@ class Encoder:
         return pattern, refine(pattern, values.index_select(0, chosen))
 
 
-def encode(
+def calibrate(
     coder: Coder, sketch: Tensor, folds: Tensor, active: int, generator: torch.Generator, workspace: Workspace
-) -> csr_array:
-    """The [token, feature] code, with empty rows for excluded tokens."""
-    training, device = is_training(folds).nonzero()[:, 0], workspace.device
+) -> Encoder:
+    training = is_training(folds).nonzero()[:, 0]
     draws = training[torch.randint(len(training), (_CALIBRATION_BATCHES, BATCH), generator=generator)]
-    samples = (take_rows(sketch, rows, device) for rows in draws)
-    encoder = Encoder.calibrated(coder, samples, active, SHRINKAGE, workspace.fast_type)
-    blocks = []
+    samples = (take_rows(sketch, rows, workspace.device) for rows in draws)
+    return Encoder.calibrated(coder, samples, active, SHRINKAGE, workspace.fast_type)
+
+
+def encode(encoder: Encoder, sketch: Tensor, folds: Tensor, workspace: Workspace) -> csr_array:
+    """The [token, feature] code, with empty rows for excluded tokens."""
+    blocks, device = [], workspace.device
     for span in workspace.progress(cut_spans(len(sketch), BATCH), "Encoding"):
         pattern, values = encoder(sketch[span].to(device))
         values = values.masked_fill((folds[span] == EXCLUDED).to(device)[pattern.rows], 0)
         arrays = (array.cpu().numpy() for array in (values, pattern.columns.int(), pattern.offsets.int()))
-        blocks.append(csr_array(tuple(arrays), shape=(span.stop - span.start, len(coder.decoder))))
+        blocks.append(csr_array(tuple(arrays), shape=(span.stop - span.start, len(encoder.coder.decoder))))
     codes = vstack(blocks, format="csr")
     codes.eliminate_zeros()
     return codes

@@ -13,7 +13,7 @@ from torch import Tensor
 from crosscoders.code import train_coder
 from crosscoders.decoders import Regression, relative_change
 from crosscoders.duplicates import find_duplicates, merge_copies
-from crosscoders.encoding import encode
+from crosscoders.encoding import calibrate, encode
 from crosscoders.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds, is_training
 from crosscoders.identifiability import Unidentified, find_unidentified, merged_groups
 from crosscoders.layout import InputError, Layout
@@ -21,6 +21,7 @@ from crosscoders.moments import FoldedCode
 from crosscoders.presence import Presence, infer_presence
 from crosscoders.priors import Family
 from crosscoders.settings import Settings
+from crosscoders.shared_encoder import SharedEncoder
 from crosscoders.sketch import choose_anchors, sketch
 from crosscoders.source import Source, TensorSource
 from crosscoders.strength import Strength, measure_strength
@@ -91,8 +92,12 @@ def learn_code(
     settings: Settings,
     seed: int,
     workspace: Workspace,
+    keep: Callable[[SharedEncoder, list[dict[str, float]]], None] | None = None,
 ) -> Code:
-    """Learn from the first len(surveys) checkpoints. No later one is read."""
+    """Learn from the first len(surveys) checkpoints. No later one is read.
+
+    `keep` is given the encoder and its training curve.
+    """
     generator = torch.Generator().manual_seed(seed)
     for each in surveys:
         folds = folds.masked_fill(each.sinks, EXCLUDED)
@@ -104,12 +109,15 @@ def learn_code(
     anchors = {varying[i]: surveys[varying[i]] for i in choose_anchors(exposure[varying], settings.anchors)}
     training = is_training(folds)
     projected = sketch(source, anchors, training, settings.rank, generator, workspace)
-    coder = train_coder(
+    coder, curve = train_coder(
         projected, training.nonzero()[:, 0], settings.features, settings.active, settings.steps, generator, workspace
     )
-    values = encode(coder, projected.coordinates, folds, settings.active, generator, workspace)
+    encoder = calibrate(coder, projected.coordinates, folds, settings.active, generator, workspace)
+    values = encode(encoder, projected.coordinates, folds, workspace)
     gram = FoldedCode(values, folds, source, workspace.device).gram[:FOLDS].sum(0)
     into = find_duplicates(gram, coder.decoder)
+    if keep:
+        keep(SharedEncoder(projected.projection, encoder, into), curve)
     return Code(merge_copies(values, into, np.ones(len(into))), folds, tuple(merged_groups(into)))
 
 

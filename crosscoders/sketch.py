@@ -5,8 +5,8 @@ heads are given more weight, and so are the weaker directions, which tell nearly
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -25,7 +25,39 @@ _WHITENING, _WHITENED_VARIANCES = 0.5, (0.1, 1.5)
 
 
 @dataclass(frozen=True)
+class Projection:
+    """From the anchor checkpoints' activations to the sketch."""
+
+    anchors: list[int]
+    means: Tensor
+    """[anchor, width]"""
+    bases: Tensor
+    """[anchor, width, rank]"""
+    whitening: Tensor
+    """[rank]"""
+
+    def __call__(
+        self, source: Source, workspace: Workspace, watch: Callable[[slice, Offsets], None] | None = None
+    ) -> Tensor:
+        """[token, rank]. One checkpoint is read at a time, and `watch` is shown its activations."""
+        projected = workspace.zeros(source.spans[-1].stop, len(self.whitening))
+        for index, checkpoint in enumerate(workspace.progress(self.anchors, "Sketching")):
+            basis, mean = (
+                self.bases[index].to(workspace.device, workspace.fast_type),
+                self.means[index].to(workspace.device),
+            )
+            exact, chunks = basis.float(), read_centred(source, checkpoint, source.spans, mean)
+            for span, (values, origin) in zip(source.spans, chunks, strict=True):
+                product = torch.addmm((origin @ exact).to(basis), values.to(basis), basis)
+                projected[span] += product.to(projected.device)
+                if watch:
+                    watch(span, Offsets(values, origin + mean))
+        return projected.mul_(self.whitening.to(projected.device))
+
+
+@dataclass(frozen=True)
 class Sketch:
+    projection: Projection
     coordinates: Tensor
     """[token, rank]"""
     metrics: Tensor
@@ -55,31 +87,29 @@ def sketch(
     generator: torch.Generator,
     workspace: Workspace,
 ) -> Sketch:
-    """Project every token. One checkpoint is read at a time."""
     sample = _sample(source, anchors, training, _SAMPLE_PER_RANK * rank, generator, workspace)
     emphasis = source.layout.spread(_choose_emphasis(sample, source.layout, rank, generator, workspace))
     for block, factor in zip(sample, emphasis, strict=True):
         block *= factor.to(block)
     bases = _principal_directions(sample, rank, generator, workspace)
     del sample
-    projected = workspace.zeros(len(training), bases[0].shape[1])
-    for index, checkpoint in enumerate(workspace.progress(list(anchors), "Sketching")):
-        mean, factor = _standardiser(source.layout, anchors[checkpoint], workspace)
-        basis = (bases[index].to(workspace.device) * (emphasis[index] * factor)[:, None]).to(workspace.fast_type)
-        exact = basis.float()
-        for span, (values, origin) in zip(
-            source.spans, read_centred(source, checkpoint, source.spans, mean), strict=True
-        ):
-            product = torch.addmm((origin @ exact).to(basis), values.to(basis), basis)
-            projected[span] += product.to(projected.device)
-    rows = training.nonzero()[:, 0]
-    variance = take_rows(projected, rows[spread_evenly(len(rows), _SAMPLE_PER_RANK * rank)], projected.device).var(0)
-    projected *= (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
-    metrics = workspace.zeros(len(source.layout.columns), *[projected.shape[1]] * 2, dtype=workspace.fast_type)
+    device, fast, rank = workspace.device, workspace.fast_type, bases.shape[2]
+    metrics = workspace.zeros(len(source.layout.columns), rank, rank, dtype=fast)
     for index, columns in enumerate(source.layout.columns):
-        part = bases[:, columns].flatten(0, 1).to(workspace.device, workspace.fast_type)
+        part = bases[:, columns].flatten(0, 1).to(device, fast)
         metrics[index] = part.T @ part
-    return Sketch(projected, metrics)
+    scaled = workspace.zeros(*bases.shape, dtype=fast)
+    for index, survey in enumerate(anchors.values()):
+        factor = emphasis[index] * _standardiser(source.layout, survey, workspace)[1]
+        scaled[index] = bases[index].to(device) * factor[:, None]
+    del bases
+    projection = Projection(
+        list(anchors), torch.stack([each.mean for each in anchors.values()]), scaled, torch.ones(rank)
+    )
+    projected, rows = projection(source, workspace), training.nonzero()[:, 0]
+    variance = take_rows(projected, rows[spread_evenly(len(rows), _SAMPLE_PER_RANK * rank)], projected.device).var(0)
+    whitening = (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
+    return Sketch(replace(projection, whitening=whitening), projected.mul_(whitening), metrics)
 
 
 def _choose_emphasis(

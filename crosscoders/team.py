@@ -40,6 +40,13 @@ class Team:
         if self.size > 1:
             distributed.barrier(self.group)
 
+    def leaders(self, value: T) -> T:
+        """The leader's value, in place of each member's own."""
+        values = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(values, 0, self.group)
+        return values[0]
+
     def share(self, items: Sequence[T]) -> list[T]:
         """This member's. It waits first, so that nobody starts while another is still finding what is to do."""
         self.wait()

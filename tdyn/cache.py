@@ -47,6 +47,8 @@ class Cache:
 
     def __init__(self, folder: Path, budget: float) -> None:
         self._folder, self._budget = folder, budget
+        self.reserved = 0.0
+        """Bytes of the disk that results will need."""
 
     def _file(self, entry: Entry, span: slice) -> Path:
         return self._folder / str(entry) / f"{span.start}-{span.stop}.safetensors"
@@ -65,7 +67,7 @@ class Cache:
                 if other != entry and (other.step == entry.step or other.recipe != entry.recipe):
                     self._remove(other)
             total = size * len({entry, *(each for each in self._entries() if each.recipe == entry.recipe)})
-            if total > min(self._budget, shutil.disk_usage(self._folder).free - size):
+            if total > min(self._budget, shutil.disk_usage(self._folder).free - size - self.reserved):
                 return False
             (self._folder / str(entry)).mkdir(exist_ok=True)
         return True

@@ -1,4 +1,4 @@
-"""A saved code beside its text."""
+"""A code beside its text."""
 
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +14,18 @@ from tdyn.probe import context_length
 
 
 class CodeView:
-    """A saved code and the tokens that it describes."""
+    """A code and the tokens that it describes."""
 
-    def __init__(self, folder: Path) -> None:
-        self.table = pd.read_parquet(folder / "tokens.parquet")
+    def __init__(self, table: pd.DataFrame, values: csr_array) -> None:
+        self.table = table
         """Every position of the probe, those left out too."""
-        self.values: csr_array = csr_array(load_npz(folder / "codes.npz"))
+        self.values = values
         """Row for row with `table`."""
         self._kept = np.flatnonzero(self.table["fold"] != EXCLUDED)
+
+    @classmethod
+    def saved_in(cls, folder: Path) -> "CodeView":
+        return cls(pd.read_parquet(folder / "tokens.parquet"), csr_array(load_npz(folder / "codes.npz")))
 
     def same_as(self, other: "CodeView") -> bool:
         return self.values.shape == other.values.shape and not (self.values != other.values).nnz
@@ -39,13 +43,17 @@ class CodeView:
     def _by_feature(self) -> Any:
         return self.codes.tocsc()
 
-    def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
+    def strongest(self, feature: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its strongest tokens' rows in `table`, and its values there."""
         if not 0 <= feature < self.values.shape[1]:
             raise InputError(f"there is no feature {feature}: they are 0 to {self.values.shape[1] - 1}")
-        column = self._by_feature[:, [feature]]
-        strongest = np.argsort(-column.data, kind="stable")[:count]
-        rows = column.indices[strongest]
-        found = self.tokens.iloc[rows].assign(activation=column.data[strongest])
+        own = slice(*self._by_feature.indptr[feature : feature + 2])
+        order = np.argsort(-self._by_feature.data[own], kind="stable")[:count]
+        return self._kept[self._by_feature.indices[own][order]], self._by_feature.data[own][order]
+
+    def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
+        rows, values = self.strongest(feature, count)
+        found = self.tokens.iloc[np.searchsorted(self._kept, rows)].assign(activation=values)
         if "token" not in found:
             return found
 
@@ -53,7 +61,7 @@ class CodeView:
             return "".join(self.table["token"].iloc[start:stop])
 
         context = context_length(self.table)
-        places = list(zip(self._kept[rows], found["position"], strict=True))
+        places = list(zip(rows, found["position"], strict=True))
         return found.assign(
             before=[text(row - min(window, position), row) for row, position in places],
             after=[text(row + 1, row + min(window + 1, context - position)) for row, position in places],

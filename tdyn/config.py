@@ -11,6 +11,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
@@ -18,7 +19,8 @@ from pydantic import (
 )
 from pydantic.functional_validators import AfterValidator, BeforeValidator
 
-from tdyn.config_file import ConfigPath, Section, beside_config, read_config
+from crosscoders import InputError
+from tdyn.config_file import ConfigPath, Section, beside_config, describe_errors, read_config
 from tdyn.limits import MOST
 from tdyn.task_config import TaskConfig
 
@@ -212,6 +214,8 @@ class Config(Section):
     """A table or a trainer_state.json. By default the checkpoints' own Trainer state, or the series' known schedule."""
     components: ComponentsConfig = ComponentsConfig()
     dictionary: DictionaryConfig = DictionaryConfig()
+    features_of: ConfigPath | None = None
+    """A run folder whose features are tracked through this series, in place of learning new ones."""
     prior: PriorConfig = PriorConfig()
     tasks: list[TaskConfig] | None = None
     """By default each domain's loss."""
@@ -247,6 +251,13 @@ class Config(Section):
         if not (self.components.heads or self.components.mlp or self.components.residual):
             raise ValueError("`components` must leave on at least one of heads, mlp and residual")
         return self
+
+    def changed(self, keys: dict[str, Any]) -> Self:
+        """With these top-level keys replaced."""
+        try:
+            return self.model_validate({name: getattr(self, name) for name in self.model_fields_set} | keys)
+        except ValidationError as error:
+            raise InputError(describe_errors(error)) from error
 
 
 def load_config(path: Path | str, overrides: Sequence[str] = ()) -> Config:

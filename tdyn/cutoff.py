@@ -12,13 +12,14 @@ from crosscoders.survey import Survey
 from tdyn.config import Config
 from tdyn.digest import digest
 from tdyn.exposure import Exposure
-from tdyn.fit import choose_settings, fit_inputs, load_code, load_history, prior_family
+from tdyn.fit import choose_settings, fit_inputs, load_history, prior_family
 from tdyn.forecast.history import History, Plan, window
 from tdyn.forecast.models import Forecaster
 from tdyn.histories import make_history, training_domains
 from tdyn.pilots import Pilot, usable_pilots
 from tdyn.results import Run
 from tdyn.schedules import Schedule
+from tdyn.shared_code import load_code
 from tdyn.sources import Activations
 from tdyn.store import Store
 
@@ -64,7 +65,8 @@ def look_back(study: Study, surveys: Sequence[Survey], horizon: int) -> Cutoff:
     source, config, count = study.source, study.config, len(surveys)
     settings, exposure = choose_settings(source, config), study.schedule.as_of(count)
     pilots = usable_pilots(study.pilots, source.checkpoints, count)
-    if count == len(source.steps) and study.store.reuse("fit", fit_inputs(source, config, study.schedule, study.store)):
+    own_fit = count == len(source.steps) and not config.features_of  # another run's code may have read the future
+    if own_fit and study.store.reuse("fit", fit_inputs(source, config, study.schedule, study.store)):
         run = Run(study.store.folder)
         gauge, history, half_gap = Gauge(source, load_code(run.code), source.workspace), load_history(run), None
     else:

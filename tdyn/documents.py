@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
-from itertools import dropwhile, groupby, pairwise
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,10 @@ from fsspec.utils import infer_compression
 from jinja2 import TemplateError
 
 from crosscoders import InputError
+from crosscoders.folds import FOLDS
 from tdyn.config import ProbeConfig
 from tdyn.limits import within_limit
+from tdyn.progress import note_left_out
 from tdyn.tables import column_name, opened_text, read_rows
 from tdyn.token_arrays import ARRAY_SUFFIXES, read_token_rows, without_padding
 
@@ -27,9 +29,11 @@ Record = tuple[str, dict[str, Any]]
 
 _JSON, _TEXT, _CSV = (".jsonl", ".ndjson", ".json"), (".txt", ".md", ".text"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TEXT, *_CSV, ".parquet", *ARRAY_SUFFIXES)
-_COLUMNS = ("text", "messages", "conversations", "conversation", "input_ids", "tokens", "content")
+_TEXT_COLUMNS = ("text", "content")
+_LIST_COLUMNS = ("messages", "conversations", "conversation", "input_ids", "tokens")
 _ROLES = {"human": "user", "gpt": "assistant"}
 _LEAST_WHOLE_FILES = 32
+_LEAST_LINES_TO_IGNORE_BLANKS = 100
 _LEAST_CHARACTERS_KEPT, _CHARACTERS_KEPT_PER_TOKEN = 2**25, 64
 _CHAT_DATE = date(2024, 1, 1)
 """Some templates write today's date, which would make a new probe every day."""
@@ -99,8 +103,12 @@ def _file_documents(path: Path, probe: ProbeConfig, tokenizer: Any, room: int) -
     inside = [each for each in sorted(path.rglob("*")) if each.is_file()] if path.is_dir() else []
     visible = [each for each in inside if not any(part.startswith(".") for part in each.relative_to(path).parts)]
     files = [each for each in visible if each.stem.lower() != "readme"] if path.is_dir() else [path]
+    unknown = [each for each in files if _suffix(each) not in _SUFFIXES]
     if not (files := [each for each in files if _suffix(each) in _SUFFIXES]):
         raise InputError(f"the probe {path} must be a {', '.join(_SUFFIXES)} file, or a folder of them")
+    note_left_out(
+        [str(each.relative_to(path)) for each in unknown], f"the probe {path}", "are of no kind that tdyn reads"
+    )
     sizes = (each.stat().st_size for each in files if _suffix(each) not in ARRAY_SUFFIXES)
     within_limit("bytes of probe text", sum(sizes), path)
     whole_files = sum(_suffix(each) in _TEXT for each in files) >= _LEAST_WHOLE_FILES
@@ -119,9 +127,11 @@ def _file_documents(path: Path, probe: ProbeConfig, tokenizer: Any, room: int) -
 
 
 def _passages(path: Path, whole: bool) -> Iterator[str]:
-    """Between blank lines or, where there are none, each line."""
+    """Between blank lines or, where there are none but a few strays, each line."""
     with opened_text(path, "the probe") as file:
-        parted = not whole and any(not a.strip() and b.strip() for a, b in pairwise(dropwhile(str.isspace, file)))
+        runs = (sum(1 for _ in run) for blank, run in groupby(file, str.isspace) if not blank)
+        lines = [] if whole else list(islice(runs, FOLDS + 1))
+    parted = len(lines) > FOLDS or (len(lines) > 1 and sum(lines) < _LEAST_LINES_TO_IGNORE_BLANKS)
     with opened_text(path, "the probe") as file:
         if whole:
             yield file.read().strip()
@@ -187,11 +197,13 @@ def _dataset_records(probe: ProbeConfig) -> Iterator[Record]:
 
 
 def _wanted_columns(probe: ProbeConfig) -> tuple[str, ...]:
-    return (column_name(probe.text_column),) if probe.text_column else _COLUMNS
+    return (column_name(probe.text_column),) if probe.text_column else _TEXT_COLUMNS + _LIST_COLUMNS
 
 
 def _document(place: str, fields: dict[str, Any], probe: ProbeConfig, tokenizer: Any) -> Document:
     columns = [name for name in _wanted_columns(probe) if name in fields]
+    if not probe.text_column:  # `tokens` is often a count
+        columns = [name for name in columns if name in _TEXT_COLUMNS or not _is_scalar(fields[name])]
     if not columns:
         raise InputError(
             f'{place} must have a "{_wanted_columns(probe)[0]}", and has {", ".join(fields) or "no fields"}: '
@@ -203,12 +215,7 @@ def _document(place: str, fields: dict[str, Any], probe: ProbeConfig, tokenizer:
     for key in (probe.domain_column or "domain").split("."):
         domain = _fields(domain).get(column_name(key)) if isinstance(domain, Mapping) else None
     label = None if domain is None else str(domain).strip() or None
-    if (
-        isinstance(value, str)
-        and column not in ("text", "content")
-        and re.match(r"\s*\[", value)
-        and not probe.text_column
-    ):
+    if isinstance(value, str) and value.strip() and column in _LIST_COLUMNS and not _is_scalar(value):
         raise InputError(f"{place}: {column} is a list written out as text. Save it as JSON Lines or Parquet")
     if value is None or isinstance(value, str):
         return Document((value or "").encode(errors="replace").decode(), label)
@@ -217,6 +224,10 @@ def _document(place: str, fields: dict[str, Any], probe: ProbeConfig, tokenizer:
     if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
         return Document(_chat(value, tokenizer, place), label)
     raise InputError(f"{place}: {column} must be a string, a list of token ids or a list of messages")
+
+
+def _is_scalar(value: Any) -> bool:
+    return not re.match(r"\s*(\[|$)", value) if isinstance(value, str) else isinstance(value, int | float)
 
 
 def _chat(turns: list[Mapping[str, Any]], tokenizer: Any, place: str) -> str:

@@ -20,6 +20,7 @@ _SPELLINGS = {
 _MEASURES = list(_SPELLINGS)
 _PERCENT = re.compile(r"\s*[(\[]?%[)\]]?$")
 _SHARE_TOLERANCE = 0.02
+_COURSE_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ class Exposure:
     def clocks(self, steps: Sequence[int], domains: Sequence[str]) -> pd.DataFrame:
         """A row per step: the training done in all, and then that on each domain."""
         return pd.DataFrame(np.c_[self.clock(steps), self.clock_by_domain(steps, domains)], steps, ["", *domains])
+
+    def course(self, checkpoints: Sequence[int]) -> pd.DataFrame:
+        """By step, up to the last checkpoint: the mean learning rate and shares since the row before."""
+        steps = np.union1d(np.linspace(0, checkpoints[-1], _COURSE_ROWS + 1).astype(int), checkpoints)
+        ends, widths = np.r_[0, self.table["step"]], np.diff(self.table["step"], prepend=0)
+        rates = self.table.drop(columns=["step", "tokens"], errors="ignore")
+        sums = {name: np.interp(steps, ends, np.r_[0, (widths * rates[name]).cumsum()]) for name in rates}
+        means = {name: np.diff(each) / np.diff(steps) for name, each in sums.items()}
+        return pd.DataFrame(means, pd.Index(steps[1:], name="step"))
 
     def changed(self, cutoff: int, change: "Exposure", probed: Sequence[str]) -> "Exposure":
         """After the cutoff, the other table's columns replace this one's. `probed` are the probe's domains."""

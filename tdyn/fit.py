@@ -1,7 +1,7 @@
 """The fit stage: the masked dictionary of the whole series, written to the run folder."""
 
 from contextlib import nullcontext
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,33 +9,38 @@ from typing import Any
 import pandas as pd
 import torch
 from safetensors.torch import load_file, save_file
-from scipy.sparse import save_npz
 
 from crosscoders import InputError, Settings
-from crosscoders.fitting import Code, Solution, learn_code, solve
+from crosscoders.fitting import Code, Solution, solve
 from crosscoders.folds import EXCLUDED
 from crosscoders.gauge import Readings
-from crosscoders.identifiability import Unidentified
 from crosscoders.priors import Family
 from crosscoders.strength import Strength
-from crosscoders.survey import Survey, reciprocal
+from crosscoders.survey import reciprocal
 from crosscoders.team import Team
 from crosscoders.workspace import GB
-from tdyn.code_view import CodeView
 from tdyn.config import Config
 from tdyn.digest import digest
 from tdyn.extract import extract, load_bases, precisions
 from tdyn.forecast.history import History, feature_exposure
 from tdyn.histories import feature_shares, make_history, training_domains
 from tdyn.limits import within_limit
-from tdyn.results import Run
+from tdyn.promotion import promoted_tokens
+from tdyn.results import Run, read_directions
 from tdyn.schedules import Schedule
-from tdyn.sources import Activations
-from tdyn.store import Store, read_json, write_json
+from tdyn.shared_code import borrow_shared_code, learn_shared_code, lent_settings, load_code, load_shared_code
+from tdyn.sources import Activations, ModelActivations
+from tdyn.store import Store, write_json
 
 
 def choose_settings(source: Activations, config: Config) -> Settings:
     given = config.dictionary.model_dump(exclude_none=True)
+    if config.features_of:
+        lent = lent_settings(config.features_of, source)
+        for name in given.keys() & {"features", "active"}:
+            if given[name] != lent[name]:
+                raise InputError(f"dictionary.{name} is {given[name]}, but {config.features_of} has {lent[name]}")
+        given = lent | given
     settings = Settings.suited_to(int((source.folds != EXCLUDED).sum()), source.layout.width, **given)
     edges = len(source.steps) * len(source.layout.names) * settings.features
     within_limit("checkpoints × components × features", edges, "the job")
@@ -76,16 +81,17 @@ def fit_series(source: Activations, config: Config, schedule: Schedule, store: S
     settings, exposure = choose_settings(source, config), schedule.as_of(len(source.steps))
     clock = torch.from_numpy(exposure.clock(source.steps))
     surveys = extract(source, store, len(source.steps), team)
-    if team.leads:
-        _learn(source, config, surveys, clock, store)
+    if team.leads and config.features_of:
+        borrow_shared_code(config.features_of, source, surveys, store)
+    elif team.leads:
+        learn_shared_code(source, settings, config.seed, surveys, clock, store)
     team.wait()
     inputs = fit_inputs(source, config, schedule, store)
     finished = store.reuse("fit", inputs)
     team.wait()
     if finished:
         return
-    merged = (Unidentified(kind, tuple(features)) for kind, features in read_json(store.folder / "code/merged.json"))
-    code = replace(load_code(CodeView(store.folder / "code")), merged=tuple(merged))
+    code = load_shared_code(store)
     clocks = exposure.clocks(source.steps, training_domains(source.table, exposure))
     by_feature = _feature_exposure(code, source, clocks) if config.prior.dynamics == "sticky" else None
     with store.writing("fit", inputs) if team.leads else nullcontext(store.scratch) as folder:
@@ -96,7 +102,12 @@ def fit_series(source: Activations, config: Config, schedule: Schedule, store: S
         if fit:
             _save_arrays(folder, fit)
             clocks.to_parquet(folder / "clocks.parquet")
+            exposure.course(source.steps).to_parquet(folder / "exposure.parquet")
+            if isinstance(source, ModelActivations):
+                last = partial(read_directions, folder / f"step-{source.steps[-1]}.safetensors")
+                promoted_tokens(source, len(surveys) - 1, last).to_parquet(folder / "promoted.parquet")
             about: dict[str, Any] = {
+                "features_of": config.features_of and str(config.features_of),
                 "steps": source.steps,
                 "exposure": exposure.unit,
                 "exposure_source": exposure.origin,
@@ -104,18 +115,6 @@ def fit_series(source: Activations, config: Config, schedule: Schedule, store: S
             about |= {"sinks": int((code.folds != source.folds).sum()), "precision": precisions(source, store)}
             write_json(folder / "fit.json", about | _describe(fit))
     team.wait()
-
-
-def _learn(source: Activations, config: Config, surveys: list[Survey], clock: torch.Tensor, store: Store) -> None:
-    """The code is a piece of its own: it takes the longest, and needs neither the threshold nor the prior."""
-    settings = choose_settings(source, config)
-    learning = [asdict(settings) | {"threshold": None}, config.seed, source.steps, clock.tolist()]
-    inputs = source.inputs(range(len(surveys))) | {"learning": digest(learning)}
-    if not store.reuse("code", inputs):
-        with store.writing("code", inputs) as folder:
-            code = learn_code(source, surveys, source.folds, clock, settings, config.seed, source.workspace)
-            save_code(folder, source, code)
-            write_json(folder / "merged.json", [astuple(each) for each in code.merged])
 
 
 def _describe(fit: Solution) -> dict[str, Any]:
@@ -131,15 +130,6 @@ def _describe(fit: Solution) -> dict[str, Any]:
 def _feature_exposure(code: Code, source: Activations, clocks: pd.DataFrame) -> torch.Tensor:
     shares, values = feature_shares(code, source.table, clocks), clocks.to_numpy()
     return torch.from_numpy(feature_exposure(shares, values[:, 0], values[:, 1:]))
-
-
-def save_code(folder: Path, source: Activations, code: Code) -> None:
-    source.table.assign(fold=code.folds.numpy()).to_parquet(folder / "tokens.parquet")
-    save_npz(folder / "codes.npz", code.values, compressed=False)
-
-
-def load_code(saved: CodeView) -> Code:
-    return Code(saved.values, torch.tensor(saved.table["fold"].to_numpy()))
 
 
 def load_history(run: Run) -> History:

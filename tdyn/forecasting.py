@@ -11,9 +11,10 @@ from safetensors.numpy import save_file
 from tdyn.cutoff import Cutoff, Study, look_back
 from tdyn.digest import digest
 from tdyn.extract import extract, extracted_steps
-from tdyn.fit import code_inputs, save_code
+from tdyn.fit import code_inputs
 from tdyn.forecast.history import Plan
 from tdyn.settlement import home_of, settle
+from tdyn.shared_code import save_code
 from tdyn.store import write_json
 from tdyn.stored_forecast import stored_forecasts
 from tdyn.targets import Question

@@ -4,8 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -50,36 +49,43 @@ class RemoteFile:
 class Snapshot:
     repository: str
     revision: str | None
+    _listed: list[tuple[str, dict[str, RemoteFile]]] = field(default_factory=list, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.repository + (f" at {self.revision}" if self.revision else "")
 
-    @cached_property
-    def _listing(self) -> tuple[str, dict[str, RemoteFile]]:
+    def look_up(self) -> tuple[str, dict[str, RemoteFile]]:
+        """Its commit and files, asked for once. On Python 3.11 a `cached_property` would make threads take turns."""
+        if not self._listed:
+            self._listed.append(self._list())
+        return self._listed[0]
+
+    def _list(self) -> tuple[str, dict[str, RemoteFile]]:
         with _asking(self) as hub:
             try:
                 info = hub.HfApi().model_info(self.repository, revision=self.revision, files_metadata=True)
             except hub.errors.HfHubHTTPError:
                 raise
             except Exception:  # offline, so the cache must do
-                folder = Path(self._config_by_name(hub)).parent
+                if not isinstance(
+                    cached := hub.try_to_load_from_cache(self.repository, "config.json", None, self.revision), str
+                ):
+                    raise
+                folder = Path(cached).parent
                 return folder.name, {path.name: RemoteFile(path.stat().st_size, None) for path in folder.iterdir()}
             if any(each.rfilename == "config.json" for each in info.siblings):
-                self._config_by_name(hub)
+                # Only a download by name teaches the cache which commit the name stands for.
+                hub.hf_hub_download(self.repository, "config.json", revision=self.revision, tqdm_class=_NoBar)
         files = {each.rfilename: RemoteFile(each.size or 0, each.lfs and each.lfs.sha256) for each in info.siblings}
         return info.sha, {name: file for name, file in files.items() if "/" not in name}
 
-    def _config_by_name(self, hub: Any) -> str:
-        """Only a download by name teaches the cache which commit the name stands for."""
-        return hub.hf_hub_download(self.repository, "config.json", revision=self.revision, tqdm_class=_NoBar)
-
     @property
     def commit(self) -> str:
-        return self._listing[0]
+        return self.look_up()[0]
 
     @property
     def files(self) -> dict[str, RemoteFile]:
-        return self._listing[1]
+        return self.look_up()[1]
 
     def download(self, name: str, into: Path | None = None) -> Path:
         """By default into the hub's own cache."""
@@ -129,7 +135,8 @@ class Downloads:
         room = self._budget - sum(needed.values())
         if room < 0:
             raise InputError(
-                f"{snapshot} needs {sum(needed.values()) / GB:.3g} GB, and budget.downloads is {self._budget / GB:.3g}"
+                f"{snapshot} needs {sum(needed.values()) / GB:.3g} GB, and budget.downloads is "
+                f"{self._budget / GB:.3g} for each process"
             )
         others = [path for path in self._folder.glob("[0-9a-f]" * 40) if path.name not in needed]
         for path in sorted(others, key=lambda path: path.stat().st_mtime_ns, reverse=True):

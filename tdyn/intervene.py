@@ -21,7 +21,7 @@ def intervene_series(
     source: ModelActivations, config: Config, tasks: list[Task], store: Store, fit_inputs: dict[str, str], team: Team
 ) -> None:
     run = Run(store.folder)
-    asked = digest([[task.identity(source) for task in tasks], config.intervene.model_dump()])
+    asked = team.leaders(digest([[task.identity(source) for task in tasks], config.intervene.model_dump()]))
     inputs = fit_inputs | store.identity("fit") | {"tasks": asked}
     pieces = [f"intervene/step-{step}" for step in source.steps]
     missing = [index for index, piece in enumerate(pieces) if not store.reuse(piece, inputs)]

@@ -13,9 +13,10 @@ from crosscoders.matching import SAME_FEATURE, code_correlation
 from tdyn.config import Config
 from tdyn.digest import digest
 from tdyn.extract import extract
-from tdyn.fit import choose_settings, load_code, series_inputs
+from tdyn.fit import choose_settings, series_inputs
 from tdyn.results import Run
 from tdyn.schedules import Schedule
+from tdyn.shared_code import load_code
 from tdyn.sources import Activations
 from tdyn.store import Store
 

@@ -13,6 +13,7 @@ from tdyn.hub import Downloads
 from tdyn.series import Checkpoint
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_MERGE_TOLERANCE = 1e-3
 
 
 @contextmanager
@@ -97,7 +98,24 @@ def _merged(base: Any, folder: Path) -> Any:
         raise ValueError(f"a {adapted.active_peft_config.peft_type.value} adapter cannot be merged into weights")
     expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
     _refuse("missing", list(expected.keys() - load_peft_weights(str(folder), "cpu").keys()))
-    return adapted.merge_and_unload()
+    ids = torch.arange(4)[None]
+    with torch.no_grad():
+        wanted = adapted.eval()(input_ids=ids).logits
+        _untie(adapted)
+        merged = adapted.merge_and_unload()
+        if (merged(ids).logits - wanted).norm() > _MERGE_TOLERANCE * wanted.norm():
+            raise ValueError("merging the adapter into the weights changes the model's output")
+    return merged
+
+
+def _untie(model: torch.nn.Module) -> None:
+    """Or a change to the LM head would be merged into the embeddings too."""
+    seen = set()
+    for module in model.modules():
+        for name, weights in list(module.named_parameters(recurse=False)):
+            if weights.data_ptr() in seen:
+                setattr(module, name, torch.nn.Parameter(weights.clone()))
+            seen.add(weights.data_ptr())
 
 
 def _refuse(fault: str, names: list[str]) -> None:

@@ -12,7 +12,7 @@ import torch
 from crosscoders import InputError
 from tdyn.config import ComponentsConfig
 from tdyn.digest import digest_files
-from tdyn.hub import Downloads
+from tdyn.hub import Downloads, Snapshot
 from tdyn.loading import (
     TOKENIZER_FILES,
     has_tokenizer,
@@ -37,7 +37,7 @@ class Models:
     ) -> None:
         self.checkpoints, self._components, self._downloads, self._device = checkpoints, components, downloads, device
         self._outlines: dict[str, Any] = {}
-        self._vocabularies: dict[str, tuple[Checkpoint, dict[int, str]]] = {}
+        self._vocabularies_checked: set[str] = set()
         self._inventories: dict[int, Inventory] = {}
         self._described: set[int] = set()
         self._next: dict[int, int] = {}
@@ -81,19 +81,19 @@ class Models:
         finally:
             subject.release()
 
-    def check_descriptions(self, indices: Sequence[int], ids: torch.Tensor) -> None:
-        """All that can be told without reading weights. `ids` are the probe's."""
+    def check_descriptions(self, indices: Sequence[int], ids: torch.Tensor, tokenizer: Any) -> None:
+        """All that can be told without reading weights. `ids` are the probe's, as the tokenizer gave them."""
         if self._described.issuperset(indices):
             return
         chosen = [self.checkpoints[index] for index in sorted({0, *indices})]
         with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(lambda each: each.size, chosen))  # on the hub each takes a request or two
+            list(pool.map(Snapshot.look_up, [each.snapshot for each in chosen if each.on_hub]))
         for index in indices:
             self.check_context(index, ids.shape[1])
         for checkpoint in chosen:
             self._refuse_other_shape(checkpoint)
             if has_tokenizer(checkpoint):
-                self._refuse_other_vocabulary(checkpoint, ids)
+                self._refuse_other_vocabulary(checkpoint, ids, tokenizer)
         remote = [each for each in chosen if each.on_hub]
         refuse_repeats({c: {name: c.snapshot.files[name].digest for name in c.weight_files} for c in remote}, "files")
         self._described.update(indices)
@@ -119,22 +119,23 @@ class Models:
     def _first_shapes(self) -> dict[str, Any]:
         return _shapes(self._outline(self.checkpoints[0]))
 
-    def _refuse_other_vocabulary(self, checkpoint: Checkpoint, ids: torch.Tensor) -> None:
+    def _refuse_other_vocabulary(self, checkpoint: Checkpoint, ids: torch.Tensor, tokenizer: Any) -> None:
         """Only the probe's ids count: tuning often renames reserved tokens."""
         name = next(name for name in TOKENIZER_FILES if name in checkpoint.files)
-        files = digest_files([checkpoint.small_file(name)])
-        if files not in self._vocabularies:
-            self._vocabularies[files] = (
-                checkpoint,
-                {i: text for text, i in tokenizer_in(checkpoint).get_vocab().items()},
-            )
-        (first, usual), own = next(iter(self._vocabularies.values())), self._vocabularies[files][1]
-        for token in ids.unique().tolist() if own is not usual else ():
-            if own.get(token, usual.get(token)) != usual.get(token, own.get(token)):
+        if (files := digest_files([checkpoint.small_file(name)])) in self._vocabularies_checked:
+            return
+        try:
+            own = {token: text for text, token in tokenizer_in(checkpoint).get_vocab().items()}
+        except InputError:  # it is not the one in use
+            own = {}
+        tokens = ids[ids >= 0].unique().tolist()
+        for token, used in zip(tokens, tokenizer.convert_ids_to_tokens(tokens), strict=True):
+            if own.get(token, used) != used:
                 raise InputError(
-                    f"{checkpoint} has another vocabulary than {first}: id {token} is {own[token]!r}, "
-                    f"and was {usual[token]!r}"
+                    f"{checkpoint} has another vocabulary than the tokenizer {tokenizer.name_or_path}: "
+                    f"id {token} is {own[token]!r}, and not {used!r}"
                 )
+        self._vocabularies_checked.add(files)
 
     def inventory(self, index: int) -> Inventory:
         """Read every tensor. Files may rightly differ in buffers and tied weights, so loading has the last word."""

@@ -8,12 +8,15 @@ import numpy as np
 
 from crosscoders import InputError
 from tdyn.config import SeriesConfig
+from tdyn.progress import note_left_out
 
-_STEP = r"(?:checkpoint|ckpt|(?:global_?)?steps?|iter(?:ation)?)[-_=]?(?P<step>\d+)(?P<thousands>k\b)?"
+_NUMBER = r"(?P<step>\d+(?:\.\d+(?=[kmb]))?)(?P<unit>[kmb]?)(?![a-z\d]|\.\d)"
+_STEP = rf"(?:checkpoint|ckpt|(?:global_?)?steps?|iter(?:ation)?)[-_=]?{_NUMBER}"
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _USUAL = re.compile(
     rf"(?:stage(?P<stage>\d+)-)?(?P<branch>ingredient\d+-)?{_STEP}(?:-tokens[\d.]+[a-z]?)?", re.IGNORECASE
 )
-_ANY = re.compile(rf"(?P<stage>)(?P<branch>.*?){_STEP}(?!\.?\d).*", re.IGNORECASE)
+_ANY = re.compile(rf"(?P<stage>)(?P<branch>.*?)(?:epoch[-_=]?\d+[-_])?{_STEP}.*", re.IGNORECASE)
 _NAMES_SHOWN = 4
 
 
@@ -26,6 +29,8 @@ def number_names(names: Iterable[str], patterns: list[str], owner: str) -> dict[
         wanted = f"that match {', '.join(patterns)}" if patterns else "named checkpoint-N, step-N or the like"
         shown = f"; it has {', '.join(names[:_NAMES_SHOWN])}" if names else ""
         raise InputError(f"{owner} has no checkpoints {wanted}{shown}. To number them yourself, list them in `series`")
+    unread = sorted({name for name in matching if re.search(r"\d", name)} - {match.string for match in found})
+    note_left_out(unread, owner, "are not named like the rest, and could be listed in `series`")
     numbered: dict[int, str] = {}
     for stage in sorted({int(match["stage"] or 0) for match in found}):
         own = [match for match in found if int(match["stage"] or 0) == stage]
@@ -34,7 +39,7 @@ def number_names(names: Iterable[str], patterns: list[str], owner: str) -> dict[
                 f"{owner} holds parallel runs, such as {' and '.join(list(branches.values())[:_NAMES_SHOWN])}: "
                 "choose one with `series.match`, which takes patterns such as [stage1-*, stage2-ingredient1-*]"
             )
-        steps, end = [int(match["step"]) * (1000 if match["thousands"] else 1) for match in own], max([0, *numbered])
+        steps, end = [round(float(each["step"]) * _UNITS[each["unit"].lower()]) for each in own], max([0, *numbered])
         # Where a stage's counter restarts, it goes on from the end of the stage before, which is its step 0.
         start = end if numbered and min(steps) < end else 0
         for step, match in zip(steps, own, strict=True):

@@ -28,6 +28,10 @@ class Pilot:
             history, record = load_history(run), Store(folder).record("fit")
         except (InputError, MissingResult) as error:
             raise InputError(f"cannot use the pilot {folder}: {error}") from error
+        if run.about.get("features_of"):
+            raise InputError(
+                f"the pilot {folder} has the features of another run, which may have read this one's future"
+            )
         if len(history) < 2:
             raise InputError(f"the pilot {folder} has one checkpoint, so it has nothing to teach")
         assert record is not None

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 import xarray as xr
 
@@ -16,6 +17,7 @@ from crosscoders.workspace import GB, default_device, silently
 from tdyn.backtest import LEAST_CHECKPOINTS, backtest_series, choose_cutoffs
 from tdyn.cache import Cache
 from tdyn.check import Overview, check_series, overview, refuse_full_disk
+from tdyn.code_view import CodeView
 from tdyn.config import Config, load_config
 from tdyn.cutoff import Study
 from tdyn.dictionary import checkpoint_dictionary
@@ -29,9 +31,11 @@ from tdyn.intervene import intervene_series
 from tdyn.lineage import trace_series
 from tdyn.pilots import Pilot
 from tdyn.progress import ConsoleProgress, console
+from tdyn.promotion import promoted_tokens
 from tdyn.report import write_report
 from tdyn.results import Run
 from tdyn.schedules import Schedule, read_given_exposure
+from tdyn.shared_code import encode_texts
 from tdyn.sources import Activations, FileActivations, ModelActivations
 from tdyn.store import Store, write_json
 from tdyn.stored_forecast import stored_forecasts
@@ -61,16 +65,16 @@ class Pipeline:
         shown = self._progress if self._speaks else silently
         self._workspace = Workspace(device, self.config.budget.memory, self._store.scratch, shown)
         self._exposure = read_given_exposure(self.config.exposure) if self.config.exposure else None
-        self._introduced = False
+        self._cache = Cache(self._store.folder / "cache", self.config.budget.disk * GB)
+        self._introduced = self._fitted = False
 
     @cached_property
     def source(self) -> Activations:
         if self.config.activations:
             return FileActivations(self.config.activations, self.config.seed, self._workspace)
-        cache = Cache(self._store.folder / "cache", self.config.budget.disk * GB)
         budget, own = self.config.budget.downloads, self._store.folder / "downloads" / f"rank-{self._team.rank}"
         downloads = Downloads(own, budget and budget * GB / self._team.size)
-        source = ModelActivations(self.config, cache, downloads, self._workspace)
+        source = ModelActivations(self.config, self._cache, downloads, self._workspace)
         if self._exposure and self._exposure.domains:
             for domain in probe_domains(source.table):
                 if domain.lower() not in self._exposure.domains:
@@ -95,7 +99,7 @@ class Pipeline:
     @property
     def _models(self) -> ModelActivations:
         if not isinstance(self.source, ModelActivations):
-            raise InputError("interventions need the models: give `series` and `probe`, not `activations`")
+            raise InputError("interventions need the models, as does new text: give `series`, not `activations`")
         return self.source
 
     @cached_property
@@ -122,6 +126,10 @@ class Pipeline:
     def _stage(self, count: int | None = None, publish: bool = False) -> Iterator[None]:
         """Only the first `count` checkpoints are looked at beforehand."""
         found = None if self._introduced else self._overview(count or len(self.source.steps))
+        if found:
+            self._cache.reserved = (found.disk_gb["results"] + found.disk_gb["temporary"]) * GB
+        if self._team.leaders(self.source.steps) != self.source.steps:
+            raise InputError("the series changed while the processes were listing it: run the command again")
         with self._locked():
             if found and self._team.leads:
                 refuse_full_disk(found, self._store.folder)
@@ -229,6 +237,40 @@ class Pipeline:
                 backtest_series(study, cutoffs, self._team)
         return self._open()
 
+    def encode(self, texts: str | Sequence[str]) -> CodeView:
+        """New text in the fit's features. It runs the anchor checkpoints on that text."""
+        source = self._models
+        if self.config.features_of:
+            raise InputError(f"these features are those of {self.config.features_of}: encode with that run's pipeline")
+        self._need_fit()
+        return encode_texts([texts] if isinstance(texts, str) else list(texts), source, self._store)
+
+    def track(self, series: Any, out: Path | str, **changes: Any) -> Run:
+        """Fit another series, which shares the tokenizer, with this one's features. `changes` are other config keys."""
+        self._need_fit()
+        own = dict.fromkeys(["exposure", "base_model"]) | {"series": series, "features_of": self._store.folder}
+        config = self.config.changed(own | changes)
+        return Pipeline(config, out, progress=self._speaks, distributed=self._team.size > 1).fit()
+
+    def promoted_tokens(self, step: int) -> pd.DataFrame:
+        """As `Run.promoted`, at any checkpoint."""
+        source, index = self._models, self._index_of(step)
+        self._need_fit()
+        return promoted_tokens(source, index, partial(self._open().directions, step))
+
+    def _index_of(self, step: int | None) -> int:
+        steps = self.source.steps
+        if step is not None and step not in steps:
+            raise InputError(f"there is no step {step!r}: the series has {', '.join(map(str, steps))}")
+        return steps.index(steps[-1] if step is None else step)
+
+    def _need_fit(self) -> None:
+        """Without writing the summary and the report anew, if the fit is there."""
+        inputs = fit_inputs(self.source, self.config, self._schedule, self._store)
+        done = self._fitted and [record["inputs"] for record in self._store.current("fit").values()] == [inputs]
+        if not self._team.leaders(done):
+            self.fit()
+
     @contextmanager
     def experiment(self, task: Any, step: int | None = None, to: Baseline | None = None) -> Iterator[Experiment]:
         """Hold a checkpoint, by default the last, for ablations of your own.
@@ -238,12 +280,10 @@ class Pipeline:
         source, known = self._models, {each.name: each.config for each in self._tasks}
         wanted = parse_task(known.get(task, task) if isinstance(task, str) else task, to)
         chosen = make_task(wanted, self.config, source)
-        if step is not None and step not in source.steps:
-            raise InputError(f"there is no step {step!r}: the series has {', '.join(map(str, source.steps))}")
-        index = source.steps.index(source.steps[-1] if step is None else step)
+        index = self._index_of(step)
         reserved = [document for each in (*self._tasks, chosen) for document in each.documents]
-        with self._stage():
-            self._fit()
+        self._need_fit()
+        with self._locked():
             dictionary = checkpoint_dictionary(source, self._open(), index, reserved)
         with source.subject(index) as subject:
             yield Experiment(Trial(subject, dictionary, chosen.test, wanted.to), chosen.floor, self.config.seed)
@@ -262,6 +302,7 @@ class Pipeline:
 
     def _fit(self) -> None:
         fit_series(self.source, self.config, self._schedule, self._store, self._team)
+        self._fitted = True
 
     def _trace(self) -> None:
         if self._team.leads:

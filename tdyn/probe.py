@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from crosscoders import InputError
-from crosscoders.folds import EXCLUDED, assign_folds
+from crosscoders.folds import EXCLUDED, HELD_OUT, assign_folds
 from crosscoders.sketch import spread_evenly
 from tdyn.documents import Document
 
@@ -23,6 +23,7 @@ PADDING = -1
 _USUAL_TOKENS, _USUAL_CONTEXT = 262_144, 128
 _WELL_FILLED, _MOST_POSITIONS_PER_TOKEN = 0.75, 4
 _POOL = 8
+_LEAST_SHARED_OPENING, _LEAST_SHARERS, _LEAST_SHARE = 8, 16, 0.01
 _TOKENIZE_BATCH = 256
 _CHARACTERS_PER_TOKEN = 8
 """More than any usual text has."""
@@ -69,21 +70,51 @@ def tokenize_probe(
     if tokens is None and len(chosen) > wanted and filled[wanted - 1] < _WELL_FILLED * _USUAL_TOKENS:
         wanted = min(int(np.searchsorted(filled, _USUAL_TOKENS)) + 1, _MOST_POSITIONS_PER_TOKEN * wanted)
     chosen = chosen[:wanted]
-    owners = torch.tensor([window.document for window in chosen])
-    folds = assign_folds(owners, seed).numpy()
-
-    ids = np.full((len(chosen), context), PADDING)
-    pieces = np.full(ids.shape, "", dtype=object)
+    folds = assign_folds(torch.tensor([window.document for window in chosen]), seed).numpy()
     order = np.argsort(folds, kind="stable")
-    for row, window in enumerate(chosen[index] for index in order):
+    table = _tabulate([chosen[index] for index in order], folds[order], documents, tokenizer, context)
+    shared = _shared_openings(by_sequence(table, "token_id").numpy(), table["document"].to_numpy()[::context])
+    return table.assign(fold=table["fold"].mask(shared.ravel(), EXCLUDED))
+
+
+def tokenize_whole(documents: list[Document], tokenizer: Any, context: int) -> pd.DataFrame:
+    """All of each document, in order and held out."""
+    prefix, encoded = _prefix(tokenizer), _encode([each.content for each in documents], tokenizer)
+    windows = [w for index, each in enumerate(encoded) for w in _cut(index, *each, prefix, context - len(prefix), 1)]
+    if not windows:
+        raise InputError("there is no text to encode")
+    longest = len(prefix) + max(len(window.ids) for window in windows)
+    return _tabulate(windows, np.full(len(windows), HELD_OUT), documents, tokenizer, longest)
+
+
+def _tabulate(
+    windows: list[_Window], folds: np.ndarray, documents: list[Document], tokenizer: Any, context: int
+) -> pd.DataFrame:
+    ids, prefix = np.full((len(windows), context), PADDING), _prefix(tokenizer)
+    pieces = np.full(ids.shape, "", dtype=object)
+    for row, window in enumerate(windows):
         end = len(prefix) + len(window.ids)
         ids[row, :end], pieces[row, len(prefix) : end] = prefix + window.ids, window.pieces
-    table = token_table(owners.numpy()[order], folds[order], is_usable(ids, tokenizer))
+    table = token_table(np.array([window.document for window in windows]), folds, is_usable(ids, tokenizer))
     table["token_id"], table["token"] = ids.ravel(), pd.Categorical(pieces.ravel())
-    domains = [documents[chosen[index].document].domain for index in order]
+    domains = [documents[window.document].domain for window in windows]
     if any(domains):
         table["domain"] = pd.Categorical(domains).repeat(context)
     return table
+
+
+def _shared_openings(ids: np.ndarray, documents: np.ndarray) -> np.ndarray:
+    """True on a system prompt or the like. Its activations are the same in every document, held-out ones too."""
+    shared, least = np.zeros(ids.shape, bool), max(_LEAST_SHARERS, _LEAST_SHARE * len(np.unique(documents)))
+    alike = pd.DataFrame({"document": documents, "opening": 0})
+    for position in range(ids.shape[1]):
+        tokens = ids[alike.index, position]
+        groups = alike.groupby(["opening", tokens])
+        common = (groups["document"].transform("nunique") >= least) & (tokens != PADDING)
+        if (alike := alike.assign(opening=groups.ngroup())[common]).empty:
+            break
+        shared[alike.index, : position + 1] = position + 1 >= _LEAST_SHARED_OPENING
+    return shared
 
 
 def is_usable(ids: np.ndarray, tokenizer: Any) -> np.ndarray:
@@ -99,21 +130,31 @@ def is_usable(ids: np.ndarray, tokenizer: Any) -> np.ndarray:
 def _windows(
     documents: list[Document], tokenizer: Any, length: int, enough: int, rng: np.random.Generator
 ) -> list[_Window]:
-    windows: list[_Window] = []
     order, prefix = rng.permutation(len(documents)).tolist(), _prefix(tokenizer)
     longest = _CHARACTERS_PER_TOKEN * length * max(enough // min(len(documents), _TOKENIZE_BATCH), 64)
-    for first in range(0, len(order), _TOKENIZE_BATCH):
-        batch = order[first : first + _TOKENIZE_BATCH]
-        excerpts = [_excerpt(documents[index].content, longest, rng) for index in batch]
-        for index, (ids, pieces) in zip(batch, _encode(excerpts, tokenizer), strict=True):
-            if prefix and ids[:1] == prefix:  # a chat template writes its own
-                ids, pieces = ids[1:], pieces[1:]
-            for start in range(0, len(ids) - 1, length):
-                end = start + length
-                windows.append(_Window(index, ids[start:end], pieces[start:end], 0 < start > len(ids) - length))
-        if len(windows) >= enough:
-            break
-    return windows
+    while True:
+        windows: list[_Window] = []
+        for first in range(0, len(order), _TOKENIZE_BATCH):
+            batch = order[first : first + _TOKENIZE_BATCH]
+            excerpts = [_excerpt(documents[index].content, longest, rng) for index in batch]
+            for index, (ids, pieces) in zip(batch, _encode(excerpts, tokenizer), strict=True):
+                windows += _cut(index, ids, pieces, prefix, length, 2)
+            if len(windows) >= enough:
+                return windows
+        if all(len(document.content) <= longest for document in documents):
+            return windows
+        longest *= 4  # a few long documents must make up for many short ones
+
+
+def _cut(
+    document: int, ids: list[int], pieces: list[str], prefix: list[int], length: int, least: int
+) -> Iterator[_Window]:
+    if prefix and ids[:1] == prefix:  # a chat template writes its own
+        ids, pieces = ids[1:], pieces[1:]
+    for start in range(0, len(ids) - least + 1, length):
+        yield _Window(
+            document, ids[start : start + length], pieces[start : start + length], 0 < start > len(ids) - length
+        )
 
 
 def _excerpt(content: Any, longest: int, rng: np.random.Generator) -> Any:

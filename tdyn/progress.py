@@ -9,9 +9,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 T = TypeVar("T")
-_SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_LINES, _NAMES_SHOWN = 15, 4
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+
+def note_left_out(names: Sequence[str], owner: str, reason: str) -> None:
+    if names:
+        shown = ", ".join(names[:_NAMES_SHOWN]) + (", …" if names[_NAMES_SHOWN:] else "")
+        console.print(f"In {owner}, {len(names)} are left out that {reason}: {shown}")
 
 
 class ConsoleProgress:

@@ -105,17 +105,25 @@ class Run(ForecastResults):
         """
         _check_known("step", [step], self.about["steps"])
         _check_known("component", [component], self.layout.names)
-        with safe_open(self._fit_folder / f"step-{int(step)}.safetensors", "np") as file:
-            stored = set(file.keys())
-            if masked and f"{component}/held" in stored:
-                held, rows = (file.get_tensor(f"{component}/{name}") for name in ("held", "masked_rows"))
-                decoders = np.zeros((len(held), rows.shape[1]), rows.dtype)
-                decoders[held] = rows
-            else:
-                decoders = file.get_tensor(f"{component}/{'masked' if masked else 'unmasked'}")
-            if residual and f"{component}/basis" in stored:
-                return decoders @ file.get_tensor(f"{component}/basis")
-        return decoders
+        return read_directions(self._fit_folder / f"step-{int(step)}.safetensors", component, masked, residual)
+
+    def _beside_fit(self, path: Path, columns: list[str]) -> pd.DataFrame:
+        return pd.read_parquet(path) if path.is_file() else pd.DataFrame(columns=columns)
+
+    @cached_property
+    def promoted(self) -> pd.DataFrame:
+        """The tokens that each feature held at the last checkpoint promotes there. Empty where there is no model."""
+        return self._beside_fit(self._fit_folder / "promoted.parquet", ["feature", "token_id", "token", "score"])
+
+    @cached_property
+    def exposure(self) -> pd.DataFrame:
+        """By step: the mean learning rate and each domain's share since the row before, as far as they are known."""
+        return self._beside_fit(self._fit_folder / "exposure.parquet", [])
+
+    @cached_property
+    def training(self) -> pd.DataFrame:
+        """The code's error on the sketch while it was learned."""
+        return self._beside_fit(self._fit_folder.with_name("code") / "training.parquet", ["step", "sketch_fvu"])
 
     def mean_and_scale(self, step: int) -> tuple[np.ndarray, np.ndarray]:
         """The [width] mean in `layout`'s columns, and each component's standard deviation per dimension."""
@@ -194,6 +202,22 @@ class Run(ForecastResults):
         _check_known("step", steps, self.about["steps"])
         effects = rows.set_index(list(_EDGE))["effect"].to_xarray().reindex_like(self.mask).fillna(0)
         return relative_indirect_effect(effects.sel(step=steps), rows["floor"].max())
+
+
+def read_directions(path: Path, component: str, masked: bool = True, residual: bool = True) -> np.ndarray:
+    with safe_open(path, "np") as file:
+        stored = set(file.keys())
+        if masked and f"{component}/held" in stored:
+            held, rows = (file.get_tensor(f"{component}/{name}") for name in ("held", "masked_rows"))
+            decoders = np.zeros((len(held), rows.shape[1]), rows.dtype)
+            decoders[held] = rows
+        else:
+            decoders = file.get_tensor(f"{component}/{'masked' if masked else 'unmasked'}")
+        return (
+            decoders @ file.get_tensor(f"{component}/basis")
+            if residual and f"{component}/basis" in stored
+            else decoders
+        )
 
 
 def _check_known(what: str, given: Sequence[Any], known: list[Any]) -> None:

@@ -51,4 +51,5 @@ class RunFolder:
     @cached_property
     def code(self) -> CodeView:
         fit = self._folder("fit")
-        return CodeView(fit if (fit / "codes.npz").is_file() else self.folder / "code")  # format 1 kept it in the fit
+        # Format 1 kept it in the fit.
+        return CodeView.saved_in(fit if (fit / "codes.npz").is_file() else self.folder / "code")

@@ -116,7 +116,9 @@ class Checkpoint:
         # A relative path starts from wherever the training was run, which is usually above the adapter.
         folders = [] if self.on_hub else [start / named for start in Path(self.location).parents]
         for folder in folders if named else ():
-            if (folder / "config.json").is_file():
+            # The run's own folder may be named after the base, and hold the final, merged model.
+            own = folder.resolve() in Path(self.location).parents and not Path(named).is_absolute()
+            if (folder / "config.json").is_file() and not own:
                 return replace(self, location=str(folder.resolve()))
         if not HUB_ID.fullmatch(named):
             raise InputError(f"{self} is an adapter of {named!r}, which is not there: name it with `base_model:`")

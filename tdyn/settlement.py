@@ -8,11 +8,11 @@ from crosscoders import InputError
 from crosscoders.gauge import Gauge
 from tdyn.digest import digest
 from tdyn.extract import extract_each
-from tdyn.fit import load_code
 from tdyn.outcomes import Ledger, Outcome, observe
 from tdyn.progress import console
 from tdyn.scoring import PLAN_PREFIX
 from tdyn.series import Checkpoint
+from tdyn.shared_code import load_code
 from tdyn.sources import Activations
 from tdyn.store import Store
 from tdyn.stored_forecast import StoredForecast

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
+from copy import copy
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -110,7 +110,8 @@ class ModelActivations(Activations):
         assert config.series is not None
         assert config.probe is not None
         self.checkpoints = find_series(config.series, base_model=config.base_model, trusted=config.trust_remote_code)
-        self.workspace, self._cache, self._exact = workspace, cache, config.precision == "fp32"
+        self.workspace, self._exact = workspace, config.precision == "fp32"
+        self._cache: Cache | None = cache
         self._precisions: dict[int, str] = {}
         self.models = Models(self.checkpoints, config.components, downloads, workspace.device)
         self.layout, self.vocabulary, self.limit = (
@@ -140,7 +141,7 @@ class ModelActivations(Activations):
         return super().each(indices, label)
 
     def describe(self, indices: Sequence[int]) -> None:
-        self.models.check_descriptions(indices, self.ids)
+        self.models.check_descriptions(indices, self.ids, self.tokenizer)
 
     def digests(self, checkpoint: int) -> Digests:
         return {name: each["digest"] for name, each in self.models.inventory(checkpoint).items()}
@@ -150,8 +151,20 @@ class ModelActivations(Activations):
             if not subject.read(self.ids[:1]).isfinite().all():
                 raise InputError(f"the activations of {self.checkpoints[checkpoint]} hold NaN or infinite values")
 
-    def subject(self, checkpoint: int) -> AbstractContextManager[Subject]:
-        return self.models.subject(checkpoint)
+    @contextmanager
+    def subject(self, checkpoint: int) -> Iterator[Subject]:
+        with computing_in("fp32", self.workspace.device), self.models.subject(checkpoint) as subject:
+            yield subject
+
+    def on_text(self, table: pd.DataFrame) -> "ModelActivations":
+        """The same series on other tokens, of which nothing is cached."""
+        other = copy(self)
+        for name in "folds", "context", "spans":
+            vars(other).pop(name, None)
+        other.table, other.ids, other._precisions = table, by_sequence(table, "token_id"), {}
+        other.recipe, other._cache = self.recipe | {"probe": digest_table(table)}, None
+        other.check_ids(other.ids)
+        return other
 
     def _entry(self, checkpoint: int) -> Entry:
         each = self.checkpoints[checkpoint]
@@ -165,7 +178,7 @@ class ModelActivations(Activations):
 
     def read_offsets(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Offsets]:
         entry = self._entry(checkpoint)
-        if self._cache.holds(entry, spans):
+        if self._cache and self._cache.holds(entry, spans):
             yield from (self._cache.load(entry, span) for span in spans)
         else:
             with self.subject(checkpoint) as subject:
@@ -186,16 +199,15 @@ class ModelActivations(Activations):
 
     def _run(self, subject: Subject, checkpoint: int, spans: Sequence[slice]) -> Generator[Offsets, None, None]:
         entry, precision = self._entry(checkpoint), self._precision(subject, checkpoint)
-        keep = spans == self.spans and self._cache.admit(entry, 2 * self.ids.numel() * self.layout.width)
-        with ThreadPoolExecutor(1) as writer:  # a span is written while the next is computed
-            saved = None
-            for span in self.workspace.progress(spans, f"Running step {entry.step}"):
-                with computing_in(precision, subject.device):
-                    writes = subject.read(self.ids[span.start // self.context : span.stop // self.context])
-                packed = pack(writes)
-                if keep := keep and (saved is None or saved.result()):
-                    saved = writer.submit(self._cache.save, entry, span, packed)
-                yield packed
+        size = 2 * self.ids.numel() * self.layout.width
+        cache = self._cache if self._cache and spans == self.spans and self._cache.admit(entry, size) else None
+        for span in self.workspace.progress(spans, f"Running step {entry.step}"):
+            with computing_in(precision, subject.device):
+                writes = subject.read(self.ids[span.start // self.context : span.stop // self.context])
+            packed = pack(writes)
+            if cache and not cache.save(entry, span, packed):
+                cache = None
+            yield packed
 
 
 class FileActivations(Activations):

@@ -33,7 +33,7 @@ class StoredForecast:
 
     @cached_property
     def code(self) -> CodeView:
-        return CodeView(self.folder)
+        return CodeView.saved_in(self.folder)
 
     @cached_property
     def plans(self) -> xr.Dataset:

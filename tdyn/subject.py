@@ -254,6 +254,13 @@ class Subject:
             stack.enter_context(head.register_forward_pre_hook(lambda _, given: given[0][chosen][None]))
             return self._forward(ids, hooks)[0]
 
+    @torch.no_grad()
+    def unembed(self, stream: Tensor) -> Tensor:
+        """[row, vocabulary]: the logits of [row, d_model] final streams."""
+        ids = torch.zeros(len(stream), 1, dtype=torch.long)
+        with self._skipping(len(self._anatomy), stream[:, None].to(self.device)):
+            return self._forward(ids, [])[:, 0] if len(stream) else stream.new_zeros(0, self.vocabulary).to(self.device)
+
     @contextmanager
     def _skipping(self, layers: int, stream: Tensor) -> Iterator[None]:
         """Stand in for the first blocks."""

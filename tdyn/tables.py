@@ -19,13 +19,13 @@ _MOST_TITLE_LINES = 20
 
 
 @contextmanager
-def opened_text(path: Path, role: str, newline: str | None = None) -> Iterator[TextIO]:
+def opened_text(path: Path, role: str) -> Iterator[TextIO]:
     """UTF-8, compressed or not."""
     try:
         with path.open("rb") as raw:
             unpacked = compr[infer_compression(path.name)](raw, mode="rb")
-            yield TextIOWrapper(unpacked, encoding="utf-8-sig", newline=newline)
-    except (OSError, EOFError, UnicodeDecodeError, csv.Error) as error:
+            yield TextIOWrapper(unpacked, encoding="utf-8-sig")
+    except (OSError, EOFError, UnicodeDecodeError) as error:
         raise InputError(f"cannot read {role} {path} as UTF-8 text: {error}") from error
 
 
@@ -36,19 +36,30 @@ def column_name(written: str) -> str:
 def read_rows(path: Path, role: str, keys: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """The place and the cells of each row. The header is the first line that names one of the keys."""
     csv.field_size_limit(2**31 - 1)
-    with opened_text(path, role, newline="") as file:
+    with opened_text(path, role) as file:
         skipped, delimiter, header = _find_header(file, keys, f"{role} {path}")
         if repeated := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"{role} {path} has two columns named {repeated[0]!r}")
-        rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        for cells in rows:
-            place = f"{path}, line {skipped + rows.line_num}"
+        for place, cells in _split_rows(file, delimiter, path, skipped):
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(
                     f"{place} has more cells than the header: a cell that holds {delimiter!r} must be in quotes"
                 )
             if any(cell.strip() for cell in cells):
                 yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
+
+
+def _split_rows(file: TextIO, delimiter: str, path: Path, skipped: int) -> Iterator[tuple[str, list[str]]]:
+    rows, done = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+    try:
+        for cells in rows:
+            yield f"{path}, line {skipped + done + 1}", cells
+            done = rows.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {skipped + done + 1}: {error}. A cell that starts with a quote must be wholly in quotes, "
+            "with those inside it doubled"
+        ) from error
 
 
 def _find_header(file: TextIO, keys: Collection[str], what: str) -> tuple[int, str, list[str]]:
@@ -80,11 +91,11 @@ def _has(column: pd.Series, mark: str) -> pd.Series:
 
 
 def _ungrouped(column: pd.Series, mark: str, decimal: set[str]) -> pd.Series:
-    """`1.000` is a thousand, unless it is a whole number shown with three decimals, as all of its column then are."""
-    grouped = column.str.fullmatch(rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+(?:[^\d{mark}]\d+)?")
-    if column.str.fullmatch(rf"\d+[{mark}]000").all():
-        if mark in decimal or not grouped.all():
-            return column
-        if not decimal:
-            return column.mask(grouped, "")
-    return column.mask(grouped, column.str.replace(mark, ""))
+    """`1.000` is a thousand, unless another cell shows the mark to be a decimal point, or all could be whole."""
+    other, marked = ",."[mark == ","], _has(column, mark)
+    grouped = column.str.fullmatch(rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+(?:[{other}]\d+)?")
+    if (marked & ~grouped).any() or (mark in decimal and column.str.count(f"[{mark}]").max() < 2):
+        return column
+    if not decimal and column.str.fullmatch(rf"\d+[{mark}]000").all():
+        return column.mask(grouped, "")
+    return column.str.replace(mark, "")

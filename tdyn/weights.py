@@ -30,9 +30,11 @@ def take_inventory(checkpoint: Checkpoint, folder: Path) -> Inventory:
 
 def _describe(tensor: Tensor) -> dict:
     values = tensor.detach().to(torch.float32).flatten().contiguous()
-    # A mask, a pruned matrix, or a gain that rounds to a few values may rightly return to what it was.
+    # A mask, a pruned matrix, or a vector of coarsely rounded gains may rightly return to what it was.
     varied = len(values[:: max(len(values) // _VALUES_LOOKED_AT, 1) | 1].unique()) >= _LEAST_DISTINCT_VALUES
-    digest = xxh3_64_hexdigest(values.numpy().data) if varied and tensor.is_floating_point() else None
+    digest = (
+        xxh3_64_hexdigest(values.numpy().data) if varied and tensor.ndim > 1 and tensor.is_floating_point() else None
+    )
     return {"shape": list(tensor.shape), "finite": bool(values.sum().isfinite()), "digest": digest}
 
 

@@ -19,7 +19,7 @@ from crosscoders.priors.prior import Prior, bin_ends, groups_of
 
 _LOGITS = np.array([-10, -7, -5.3, -4.1, -3.1, -2.3, -1.6, -1, -0.4, 0.2, 0.8, 1.5, 2.3, 3.3, 4.7, 7.5])
 _SCORES = np.linspace(-2, 2, 5)
-_MOST_EVIDENCE = 14.0
+_MOST_EVIDENCE, _LEAST_LOG = 14.0, -600
 _CHUNK_NUMBERS = {"cpu": 2**18, "cuda": 2**24}
 _NUMBERS_OVER_ALL_STEPS = 2**27
 _EXACT_EDGE_STEPS, _THINNED_POINTS = 4_000_000, 12
@@ -65,14 +65,21 @@ class MaskModel:
 
     def log_likelihood(self, evidence: Tensor) -> Tensor:
         """[feature], relative to a mask that is always off. With evidence of ±14 it scores a known mask."""
-        return self.log_likelihood_of(self.table(evidence))
+        return self.log_likelihood_of(self.pooled(self.table(evidence)))
 
     def table(self, evidence: Tensor) -> Table:
         tables = [self._table(self._chain(*each).log_likelihood(each[1])) for each in self._chunks(evidence)]
         return Table(torch.cat([each.scaled for each in tables], 1), torch.cat([each.log_peaks for each in tables]))
 
-    def log_likelihood_of(self, table: Table) -> Tensor:
-        return self._joint(table)[0].logsumexp((1, 2)) + table.log_peaks
+    def pooled(self, table: Table) -> Table:
+        """With each group's own prevalence summed out, which leaves one group. It depends on the concentrations."""
+        logs = self._messages(table).log_().sum(0, keepdim=True)
+        peaks = logs.amax((0, 2, 3))
+        return Table((logs - peaks[:, None, None]).clamp_min_(_LEAST_LOG).exp_(), table.log_peaks + peaks)
+
+    def log_likelihood_of(self, pooled: Table) -> Tensor:
+        prior = self._log_prior.to(pooled.scaled).exp().flatten()
+        return (pooled.scaled[0].flatten(1) @ prior).log_() + pooled.log_peaks
 
     def filter(self, evidence: Tensor) -> Filtered:
         """π and λ too are inferred from each step's past alone."""
@@ -163,13 +170,18 @@ class MaskModel:
         members = (self._group_of == torch.arange(len(self._links))[:, None]).to(by_edge.device, torch.float64)
         logs = (members @ by_edge.double()).permute(1, 2, 0).contiguous()
         peaks = logs.amax(2, keepdim=True)
-        return Table((logs - peaks).clamp_min_(-600).exp_().unflatten(2, self._log_prior.shape), peaks.sum((0, 2)))
+        return Table(
+            (logs - peaks).clamp_min_(_LEAST_LOG).exp_().unflatten(2, self._log_prior.shape), peaks.sum((0, 2))
+        )
 
     def _joint(self, table: Table) -> tuple[Tensor, Tensor]:
         """log P(evidence, λ_k, π_k) as [feature, rate, π_k] but for the peaks, and each group's factor in it."""
+        messages = self._messages(table)
+        return messages.log().sum(0) + self._log_prior.to(messages), messages
+
+    def _messages(self, table: Table) -> Tensor:
         links = self._links.to(table.scaled)
-        messages = (table.scaled.flatten(1, 2) @ links.mT).view_as(table.scaled).clamp_min_(1e-280)
-        return messages.log().sum(0) + self._log_prior.to(links), messages
+        return (table.scaled.flatten(1, 2) @ links.mT).view_as(table.scaled).clamp_min_(1e-280)
 
     def _weights(self, by_edge: Tensor) -> Tensor:
         """[point, component, feature]: the posterior of each edge's λ_k and π_gk, from their log likelihoods."""

@@ -1,6 +1,7 @@
 """Learning a prior's numbers by maximising the marginal likelihood."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 from scipy.optimize import minimize
@@ -53,16 +54,23 @@ def _maximise(start: Prior, setting: Setting, evidence: Tensor, grid: RateGrid) 
             replace(start.allocation, **allocation), concentration or None, replace(start.dynamics, **dynamics)
         )
 
-    tables: dict[tuple[float, ...], Table] = {}
+    # Most of the optimiser's steps change only numbers that leave one or both of these as they were.
+    @lru_cache(2)
+    def table(shape: tuple[float, ...]) -> Table:
+        return model.table(evidence)
+
+    @lru_cache(4)
+    def pooled(shape: tuple[float, ...], concentrations: tuple[float, ...]) -> Table:
+        return model.pooled(table(shape))
+
+    model = MaskModel(start, setting, grid)
 
     def loss(point: np.ndarray) -> float:
+        nonlocal model
         model = MaskModel(unpack(point), setting, grid)
         shape = tuple(getattr(model.prior.dynamics, name) for name in start.dynamics.SHAPING)
-        if shape not in tables:
-            tables.clear()
-            tables[shape] = model.table(evidence)
-        table = tables[shape]
-        likelihood = float(model.log_likelihood_of(table).mean())
+        concentrations = tuple((model.prior.concentration or {}).values())
+        likelihood = float(model.log_likelihood_of(pooled(shape, concentrations)).mean())
         # A constant as large as the evidence would swamp the optimiser's relative tolerance.
         return offset.setdefault("first", likelihood) - likelihood
 
