@@ -5,13 +5,12 @@ python benchmarks/fit_speed.py CONFIG --out NEW_DIR [--set a.b=value]
 
 import argparse
 import json
-import resource
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import torch
+from timing import timed_command
 from transformers import AutoModel
 
 from tdyn import Pipeline, load_config
@@ -53,13 +52,10 @@ def main() -> None:
     if arguments.out.exists():
         parser.error("--out must be new, or finished work would be reused")
 
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "tdyn", "fit", *sys.argv[1:]], check=True)
-    command = time.perf_counter() - started
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    figures = timed_command("fit", *sys.argv[1:])
     bare = bare_forward_seconds(Pipeline(load_config(arguments.config, arguments.set), arguments.out))
     summary = json.loads((arguments.out / "summary.json").read_text(encoding="utf-8"))
-    figures = {"command_seconds": command, "bare_seconds": bare, "ratio": command / bare, "peak_gb": peak / 1e9}
+    figures |= {"bare_seconds": bare, "ratio": figures["command_seconds"] / bare}
     print(json.dumps(figures | {key: summary[key] for key in ("seconds", "fvu", "fvu_masked", "density", "active")}))
 
 

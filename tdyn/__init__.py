@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from crosscoders import InputError
     from tdyn.config import Config, load_config
+    from tdyn.exposure_callback import ExposureCallback
     from tdyn.pipeline import Pipeline
     from tdyn.results import Run, open_run
     from tdyn.scoring import brier_skill, score_predictions
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Config",
+    "ExposureCallback",
     "InputError",
     "Pipeline",
     "Run",
@@ -25,6 +27,7 @@ __all__ = [
 
 _HOMES = {
     "Config": "tdyn.config",
+    "ExposureCallback": "tdyn.exposure_callback",
     "InputError": "crosscoders",
     "Pipeline": "tdyn.pipeline",
     "Run": "tdyn.results",

@@ -49,7 +49,8 @@ def _plain_errors() -> Iterator[None]:
 def _show(run: "Run", reported: bool) -> None:
     from tdyn.store import read_json
 
-    for sentence in read_json(run.folder / "summary.json")["findings"]:
+    summary = read_json(run.folder / "summary.json")
+    for sentence in summary["findings"][: summary["leading_findings"] if reported else None]:
         typer.echo(f"- {sentence}")
     typer.echo(f"Report: {run.folder / 'report.html'}" if reported else f"Results: {run.folder}")
 

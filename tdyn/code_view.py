@@ -1,5 +1,6 @@
 """A code beside its text."""
 
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from scipy.sparse import csr_array, load_npz
 from crosscoders import InputError
 from crosscoders.folds import EXCLUDED, HELD_OUT
 from tdyn.probe import context_length
+
+_USUAL_TOKENS, _FIRINGS_COUNTED = 6, 200
 
 
 class CodeView:
@@ -40,16 +43,43 @@ class CodeView:
         return kept.assign(held_out=kept["fold"] == HELD_OUT).drop(columns="fold")
 
     @cached_property
+    def text(self) -> np.ndarray | None:
+        """Row for row with `table`, if it is known."""
+        return self.table["token"].to_numpy(object) if "token" in self.table else None
+
+    @cached_property
     def _by_feature(self) -> Any:
-        return self.codes.tocsc()
+        return self.values.tocsc()
+
+    def check_feature(self, feature: int) -> None:
+        if not 0 <= feature < self.values.shape[1]:
+            raise InputError(f"there is no feature {feature}: they are 0 to {self.values.shape[1] - 1}")
+
+    def _firings(self, feature: int) -> tuple[np.ndarray, np.ndarray]:
+        self.check_feature(feature)
+        own = slice(*self._by_feature.indptr[feature : feature + 2])
+        return self._by_feature.indices[own], self._by_feature.data[own]
 
     def strongest(self, feature: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Its strongest tokens' rows in `table`, and its values there."""
-        if not 0 <= feature < self.values.shape[1]:
-            raise InputError(f"there is no feature {feature}: they are 0 to {self.values.shape[1] - 1}")
-        own = slice(*self._by_feature.indptr[feature : feature + 2])
-        order = np.argsort(-self._by_feature.data[own], kind="stable")[:count]
-        return self._kept[self._by_feature.indices[own][order]], self._by_feature.data[own][order]
+        rows, values = self._firings(feature)
+        least = np.partition(values, -count)[-count] if 0 < count < len(values) else -np.inf
+        leading = np.flatnonzero(values >= least)
+        order = leading[np.argsort(-values[leading], kind="stable")[:count]]
+        return rows[order], values[order]
+
+    def usual_tokens(self, feature: int) -> list[str]:
+        """The commonest among its strongest."""
+        if self.text is None:
+            return []
+        rows, _ = self.strongest(feature, _FIRINGS_COUNTED)
+        return [token for token, _ in Counter(self.text[rows]).most_common(_USUAL_TOKENS)]
+
+    def values_at(self, rows: np.ndarray, feature: int) -> np.ndarray:
+        """At these rows of `table`, for a feature that fires somewhere."""
+        own, values = self._firings(feature)
+        places = np.searchsorted(own, rows.astype(own.dtype)).clip(max=len(own) - 1)
+        return values[places] * (own[places] == rows)
 
     def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
         rows, values = self.strongest(feature, count)

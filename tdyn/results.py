@@ -45,7 +45,7 @@ class Run(ForecastResults):
     def presence(self) -> xr.DataArray:
         return self._labelled("presence")
 
-    @property
+    @cached_property
     def mask(self) -> xr.DataArray:
         return self.presence > 0.5
 
@@ -88,6 +88,11 @@ class Run(ForecastResults):
     @property
     def tokens(self) -> pd.DataFrame:
         return self.code.tokens
+
+    @cached_property
+    def firing_rate(self) -> np.ndarray:
+        """[feature]: the share of tokens on which it fires."""
+        return np.bincount(self.codes.indices, minlength=self.codes.shape[1]) / self.codes.shape[0]
 
     @cached_property
     def domain_shares(self) -> pd.DataFrame:

@@ -14,6 +14,8 @@ from tdyn.digest import digest_files
 from tdyn.exposure import Exposure, read_exposure
 from tdyn.series import Checkpoint
 
+RECORDED_NAME = "tdyn-exposure.csv"
+"""What `ExposureCallback` writes beside the checkpoints."""
 _PYTHIA = re.compile(r"EleutherAI/pythia-([\d.]+[mb])(?:-deduped|(?:-data|-weight)?-seed\d+)?", re.IGNORECASE)
 _PYTHIA_PEAKS = {
     **dict.fromkeys(("14m", "31m", "70m"), 1e-3),
@@ -29,7 +31,7 @@ class Schedule:
     """What is known of the training, as of any checkpoint."""
 
     def __init__(self, given: Exposure | None, checkpoints: Sequence[Checkpoint]) -> None:
-        self._checkpoints, self._given = checkpoints, given or _published(checkpoints[0])
+        self._checkpoints, self._given = checkpoints, given or _recorded(checkpoints[0]) or _published(checkpoints[0])
 
     def as_of(self, count: int) -> Exposure:
         """With the first `count` checkpoints written. A later Trainer state could tell of the future's losses."""
@@ -57,6 +59,12 @@ def read_given_exposure(path: Path) -> Exposure:
     if exposure is None:
         raise InputError(f"{path} logs no learning rate and no count of tokens: leave `exposure` out")
     return exposure
+
+
+def _recorded(first: Checkpoint) -> Exposure | None:
+    path = Path(first.location).parent / RECORDED_NAME
+    numbered_by_trainer = not first.on_hub and Path(first.location).name == f"checkpoint-{first.step}"
+    return read_exposure(path) if numbered_by_trainer and path.is_file() else None
 
 
 def _published(first: Checkpoint) -> Exposure | None:

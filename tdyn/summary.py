@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from tdyn.findings import findings
+from tdyn.findings import linked_findings
 from tdyn.results import Run
 
 
@@ -18,7 +18,7 @@ def summarise(run: Run) -> dict[str, Any]:
             "density": float(run.mask.mean()),
             "active": run.codes.nnz / tokens,
             "features": features,
-            "dead_features": int((run.codes.sum(axis=0) == 0).sum()),
+            "dead_features": int((run.firing_rate == 0).sum()),
             "tokens": tokens,
             **run.about,
         }
@@ -38,7 +38,9 @@ def summarise(run: Run) -> dict[str, Any]:
         summary |= {
             name: _records(getattr(run, name)) for name in ("scores", "case_scores", "input_gains", "novelty_scores")
         }
-    return summary | {"findings": findings(run), "seconds": run.seconds}
+    found = linked_findings(run)
+    summary |= {"findings": [each.text for each in found], "evidence": [each.link for each in found]}
+    return summary | {"leading_findings": sum(each.leading for each in found), "seconds": run.seconds}
 
 
 def _records(table: pd.DataFrame) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from crosscoders import Workspace
 from crosscoders.gauge import Gauge
 from crosscoders.planted import plant, score_recovery
 from crosscoders.presence import infer_presence
+from crosscoders.priors import Family
 from crosscoders.source import TensorSource
 from crosscoders.survey import survey_source
 from tests.conftest import CPU, pipeline
@@ -43,7 +44,7 @@ def test_planted_fits_agree(memory):
     strength = Gauge(source, cpu.code, workspace).read(surveys).strength
     torch.testing.assert_close(strength.value, cpu.strength.value, atol=1e-4, rtol=1e-3)
     generator = torch.Generator().manual_seed(0)
-    presence = infer_presence(strength, 1 / 8, source.layout, torch.arange(10.0), True, generator, CUDA)
+    presence = infer_presence(strength, 1 / 8, source.layout, torch.arange(10.0), Family(), generator, CUDA)
     assert (presence.probability - cpu.presence.probability).abs().mean() < 1e-3
 
 

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 
 from tdyn import open_run
 from tdyn.cli import app
+from tdyn.findings import findings
 from tdyn.toy.config import COPY_FROM
 from tdyn.toy.language import SKILLS
 
@@ -23,7 +24,8 @@ def test_copying_is_learned_and_seen_to_arrive(tmp_path, monkeypatch):
     assert accuracy(2000) > 0.95
 
     run = open_run(tmp_path)
-    (finding,) = [line for line in result.stdout.splitlines() if line.startswith("- loss:copy")]
+    assert f"- copy joins the training mix after step {COPY_FROM}." in result.stdout
+    (finding,) = [line for line in findings(run) if line.startswith("loss:copy")]
     assert COPY_FROM < int(finding.split("fall made by step ")[1].split(".")[0]) < 2000
     heads = run.coverage.query("task == 'loss:copy' and component.str.contains('H')").groupby("step")["effect"].max()
     assert heads[2000] > 2 * heads[COPY_FROM]

@@ -80,6 +80,14 @@ def test_digits_may_be_grouped(text, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("cells", "tokens"), [(["1.049e9", "2.097e9"], [1.049e9, 2.097e9]), (["0.524", "1.049"], [0.524, 1.049])]
+)
+def test_a_decimal_point_is_not_taken_for_grouping(cells, tokens, tmp_path):
+    path = written(tmp_path, "e.csv", "step,tokens\n1,{}\n2,{}".format(*cells))
+    assert read_exposure(path).table["tokens"].tolist() == tokens
+
+
+@pytest.mark.parametrize(
     ("limit", "value"),
     [
         ("checkpoints", 5),

@@ -217,14 +217,6 @@ def test_toy_trains_on_the_mix_that_it_records(tmp_path):
     assert "is not empty" in cli("toy", tmp_path / "toy.yaml", "--out", tmp_path / "s", "--set", "seed=1").stderr
 
 
-def test_probe_text_stays_text_in_the_report(series, tmp_path):
-    probe, attack = series / "probe.jsonl", "</script><img/src=x>"
-    probe.write_text(probe.read_text().replace(" = ", f" {attack} ").replace('"facts"', json.dumps(attack)))
-    page = (pipeline(series, tmp_path / "out").run().folder / "report.html").read_text(encoding="utf-8")
-    assert attack not in page
-    assert "&lt;/script&gt;&lt;img/src=x&gt;" in page
-
-
 def test_help_does_not_import_torch():
     code = "import sys, tdyn.cli; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

@@ -51,6 +51,8 @@ def read(path, tokenizer=None, content=None, **options):
         ("p.json", FRAME.to_json(orient="records", indent=2)),
         ("p.csv", FRAME.to_csv()),
         ("p.csv", "\ufeffMy probe, second try\r\n\r\n" + FRAME.to_csv(sep=";", index=False, lineterminator="\r\n")),
+        ("p.csv", FRAME.to_csv().replace("\n", "\r\n")),
+        ("p.csv", FRAME.rename(columns={"Text": "content"}).assign(tokens=12).to_csv()),
         ("p.tsv", FRAME.to_csv(sep="\t", index=False)),
         ("p.parquet", FRAME.to_parquet()),
     ],
@@ -77,14 +79,16 @@ def test_columns_can_be_named(tmp_path):
 def test_plain_text_is_split_at_blank_lines_or_else_by_line(tmp_path):
     assert read(tmp_path / "p.txt", content="a\r\nb\r\n \r\nc\r\n") == [Document("a\nb"), Document("c")]
     assert read(tmp_path / "p.txt", content="\na\nb\n\n") == [Document("a"), Document("b")]
+    assert len(read(tmp_path / "p.txt", content="\n".join(f"{n}" + "\n" * (n == 7) for n in range(200)))) == 200
     assert read(tmp_path / "p.csv", content="text\na, b; c\n") == [Document("a, b; c")]
 
 
-def test_a_folders_parts_are_its_domains(tmp_path):
+def test_a_folders_parts_are_its_domains(tmp_path, capsys):
     for name in "french.txt", "README.md", ".hidden.txt", "picture.png":
         (tmp_path / name).write_text(f"{name}\n\nb")
     (tmp_path / "german.txt").write_text("c")
     assert read(tmp_path) == [Document("french.txt", "french"), Document("b", "french"), Document("c", "german")]
+    assert capsys.readouterr().err.endswith(": picture.png\n")
     (tmp_path / "books").mkdir()
     for number in range(40):
         (tmp_path / "books" / f"{number:02}.txt").write_text(f"{number}\n\nend")
@@ -101,7 +105,8 @@ def test_a_folders_parts_are_its_domains(tmp_path):
         ("p.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
         ("p.csv", "body\na", "needs a header with a column `text`"),
         ("p.csv", "text,domain\na, b,x", "line 2 has more cells"),
-        ("p.csv", 'text,domain\n"a,x\nb,x', "unexpected end of data"),
+        ("p.csv", 'text,domain\n"a,x\nb,x', "line 2: unexpected end of data"),
+        ("p.tsv", 'text\tdomain\n"No," he said\tx', "line 2: .* must be wholly in quotes"),
         ("p.csv", 'input_ids\n"[1, 2]"', "a list written out as text"),
         ("p.txt", "é".encode("utf-16"), "as UTF-8"),
         ("p.txt", "\n", "holds no text"),
@@ -175,6 +180,18 @@ def test_a_long_document_stays_in_one_fold(tokenizer):
     assert len(table) == 1024
     assert (table["token_id"] != PADDING).all()
     assert (table[table["fold"] != EXCLUDED].groupby("document")["fold"].nunique() == 1).all()
+
+
+def test_a_few_books_make_up_for_many_short_documents(tokenizer):
+    short = [Document(" ".join(f"{n:03}")) for n in range(300)]
+    books = [Document(f"{n} + 1 = 2 ; " * 4000) for n in range(2)]
+    assert len(tokenize_probe(short + books, tokenizer, 16384, 8, seed=0)) == 16384
+
+
+def test_an_opening_that_many_documents_share_is_left_out(tokenizer):
+    documents = [Document("1 + 1 = 2 ; 2 + 2 = " * (n < 50) + " ".join(f"{n:02}"[::-1]) + " ;") for n in range(100)]
+    table = tokenize_probe(documents, tokenizer, None, 16, seed=0).query("fold != @EXCLUDED")
+    assert table.groupby("document")["position"].min().tolist() == [10] * 50 + [1] * 50
 
 
 def test_short_documents_get_a_short_context_and_as_many_tokens(tokenizer, monkeypatch):

@@ -3,19 +3,23 @@
 import json
 import os
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 from typer.testing import CliRunner
 
 from tdyn import InputError
 from tdyn.cli import app
 from tdyn.config import SeriesConfig
+from tdyn.hub import Downloads
+from tdyn.loading import load_model
 from tdyn.naming import choose_steps, number_names
+from tdyn.series import Checkpoint
 from tests.conftest import pipeline
 
 PYTHIA = [0, *(2**power for power in range(10)), *range(1000, 143_001, 1000)]
@@ -31,6 +35,9 @@ MATRIX = "gpt_neox.layers.0.mlp.dense_h_to_4h.weight"
         (["step10000-tokens41B", "step2000-tokens8B", "main"], [], [2000, 10000]),
         (["global_step10000", "global_step2000"], [], [2000, 10000]),
         (["ckpt_010", "ckpt_000", "iter_0000002", "Step_3k"], [], [0, 2, 10, 3000]),
+        (["step-500M", "step-1B", "step-1.5k", "step-2000"], [], [1500, 2000, 5 * 10**8, 10**9]),
+        (["step1k_hf", "step20_hf", "step3x_hf"], [], [20, 1000]),
+        (["epoch=0-step=500", "epoch=1-step=1000"], [], [500, 1000]),
         (["gpt2-step-20-hf", "gpt2-step-3-hf"], [], [3, 20]),
         (["stage1-step-40000", "stage2-step-80000", "lc-4k-to-32k-step-4000"], [], [40000, 80000]),
         (OLMO_2, ["stage1-*", "stage2-ingredient2-*"], [150, 9000, 10000, 20931]),
@@ -54,6 +61,11 @@ def test_names_give_steps_in_numeric_order(names, patterns, steps):
 def test_names_that_give_no_one_series_are_refused(names, message):
     with pytest.raises(InputError, match=message):
         number_names(names, [], "here")
+
+
+def test_a_numbered_name_that_is_left_out_is_reported(capsys):
+    assert list(number_names(["checkpoint-100", "checkpoint-300-final", "logs"], [], "here")) == [100]
+    assert capsys.readouterr().err.endswith(": checkpoint-300-final\n")
 
 
 @pytest.mark.parametrize("count", [1, 2, 24, 100, 153])
@@ -124,6 +136,32 @@ def test_adapters_equal_their_merged_models_and_follow_their_base(series, tmp_pa
     assert tuned.fit().strength.equals(merged.fit().strength)
     shutil.copy(series / "checkpoint-120" / "model.safetensors", series / "checkpoint-150")
     assert not pipeline(series, tmp_path / "t", "series=tuned").extract().has("fit")
+
+
+def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(toy, tmp_path):
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
+    with warnings.catch_warnings(action="ignore"):
+        lora = LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
+        adapted, ids = get_peft_model(model_in(tmp_path / "base"), lora).eval(), torch.arange(9)[None]
+        adapted.save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+        merged = load_model(Checkpoint(0, str(tmp_path / "tuned")), Downloads(tmp_path, None))
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits)
+
+
+def test_a_run_named_after_its_base_is_not_taken_for_it(series):
+    adapt(series, [1], "tuned")
+    shutil.copy(series / "checkpoint-0" / "config.json", series / "tuned")
+    assert Checkpoint(1, str(series / "tuned" / "checkpoint-1")).base.location == "tuned"
+
+
+def test_a_named_tokenizer_must_agree_with_a_checkpoints_own_unless_that_is_damaged(series, tmp_path):
+    (series / "checkpoint-0" / "tokenizer.json").write_text("{")
+    assert pipeline(series, tmp_path / "out", "tokenizer=.").extract().has("extract")
+    swap_two_tokens(series / "checkpoint-120")
+    with pytest.raises(InputError, match="has another vocabulary"):
+        pipeline(series, tmp_path / "out", "series=[checkpoint-0]", "tokenizer=checkpoint-120").extract()
 
 
 def test_faulty_adapters_are_refused(series, tmp_path):
@@ -256,6 +294,9 @@ def test_identical_neighbours_frozen_layers_and_a_bias_that_returns_to_zero_are_
     for step in 30, 60, 90, 120, 150:
         edit_weights(lambda weights, first: weights.update({MATRIX: first[MATRIX]}))(series / f"checkpoint-{step}")
     edit_weights(lambda weights, _: weights[MATRIX.replace("weight", "bias")].zero_())(series / "checkpoint-150")
+    gain = "gpt_neox.final_layer_norm.weight"
+    for step in 60, 120:
+        edit_weights(lambda weights, _: weights[gain].copy_(torch.linspace(1, 2, 32)))(series / f"checkpoint-{step}")
     shutil.copy(series / "checkpoint-0" / "model.safetensors", series / "checkpoint-30")
     assert len(pipeline(series, tmp_path / "out").check().series) == 6
 

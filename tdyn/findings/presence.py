@@ -1,15 +1,13 @@
-"""What a run shows, in plain sentences."""
+"""What the fit shows: its quality, and which edges come and go."""
 
 import numpy as np
 import pandas as pd
 
-from tdyn.causal_findings import describe_interventions
 from tdyn.domains import domain_features
-from tdyn.forecast_findings import describe_forecasts
+from tdyn.findings.finding import Finding
 from tdyn.results import Run
 
-_BIRTH_WAVES = 3
-_LEAST_FEATURES = 5
+LEAST_FEATURES = 5
 _GROUPS_NAMED = 5
 _UNIDENTIFIED = {
     "constant": "Features that hardly vary, so that a component's mean absorbs them",
@@ -23,21 +21,14 @@ def edges_by_domain(run: Run) -> pd.DataFrame:
     return run.mask.sum("component").to_pandas() @ domain_features(run.domain_shares).astype(int)
 
 
-def events_by_step(run: Run) -> pd.DataFrame:
-    """[step, kind]: the count of events after the first checkpoint."""
-    events = run.events[run.events["kind"] != "innate"]
-    return events.groupby(["step", "kind"]).size().unstack(fill_value=0).reindex(run.about["steps"], fill_value=0)
-
-
-def findings(run: Run) -> list[str]:
-    sentences = []
-    if run.has("fit"):
-        sentences += [_describe_fit(run), *_describe_limits(run), *_describe_turnover(run), *_describe_domains(run)]
-    if run.has("lineage"):
-        sentences += _describe_lineage(run)
-    if run.has("intervene"):
-        sentences += describe_interventions(run)
-    return sentences + describe_forecasts(run)
+def describe_presence(run: Run) -> list[Finding]:
+    limits = [Finding.shown_in("quality", text) for text in _describe_limits(run)]
+    return [
+        Finding.shown_in("quality", _describe_fit(run)).leads(),
+        *_describe_turnover(run),
+        *_describe_domains(run),
+        *limits,
+    ]
 
 
 def _describe_fit(run: Run) -> str:
@@ -64,26 +55,28 @@ def _describe_limits(run: Run) -> list[str]:
     return sentences
 
 
-def _describe_turnover(run: Run) -> list[str]:
+def _describe_turnover(run: Run) -> list[Finding]:
     steps = run.about["steps"]
     changes = np.diff(run.mask.values.astype(np.int8), axis=0)
     if not changes.any():
-        return ["No edge switches on or off."] if len(steps) > 1 else []
+        return [Finding.shown_in("model", "No edge switches on or off.")] if len(steps) > 1 else []
     busiest = int(np.abs(changes).sum((1, 2)).argmax())
     change = changes[busiest]
-    return [
+    component = run.layout.names[np.abs(change).sum(1).argmax()]
+    text = (
         f"Between neighbouring checkpoints, the mask changes most from step {steps[busiest]} to {steps[busiest + 1]}: "
         f"{(change > 0).sum():,} edges switch on and {(change < 0).sum():,} off, "
-        f"most of all in {run.layout.names[np.abs(change).sum(1).argmax()]}."
-    ]
+        f"most of all in {component}."
+    )
+    return [Finding.shown_in("model", text, step=steps[busiest + 1], component=component)]
 
 
-def _describe_domains(run: Run) -> list[str]:
+def _describe_domains(run: Run) -> list[Finding]:
     edges, counts = edges_by_domain(run), domain_features(run.domain_shares).sum()
     if len(edges) < 2 or len(counts) < 2:
         return []
     sentences = []
-    for domain in counts.index[counts >= _LEAST_FEATURES]:
+    for domain in counts.index[counts >= LEAST_FEATURES]:
         held = edges[domain]
         sentence = (
             f"The {counts[domain]} features of {domain} hold {held.iloc[0]:,} edges at step {held.index[0]} and "
@@ -91,33 +84,5 @@ def _describe_domains(run: Run) -> list[str]:
         )
         if len(held) > 2 and held.diff().max() > 0:
             sentence += f"; their largest gain, {held.diff().max():,.0f}, comes at step {held.diff().idxmax()}"
-        sentences.append(sentence + ".")
+        sentences.append(Finding.shown_in("features", sentence + ".", domain=domain))
     return sentences
-
-
-def _describe_lineage(run: Run) -> list[str]:
-    events, held = run.events[run.events["kind"] != "innate"], run.features[run.features["held"]]
-    innate = f"{len(run.events) - len(events):,} features are held from the first checkpoint"
-    if events.empty:
-        return [innate + (", and none has an event after it." if len(run.about["steps"]) > 1 else ".")]
-    counts = ", ".join(f"{count:,} {kind}" for kind, count in events["kind"].value_counts().items())
-    sentences = [f"{innate}. The events after it are: {counts}."]
-    if "token_id" not in run.tokens:
-        sentences.append("The activations came without `tokens`, so what token identity gives can count as a birth.")
-    births = events[events["kind"] == "birth"]
-    for step, born in births.groupby("step"):
-        if step in births["step"].value_counts().index[:_BIRTH_WAVES]:
-            homes = born["components"].explode().value_counts()
-            sentences.append(
-                f"{len(born):,} feature(s) are born at step {step}; {homes.index[0]} takes {homes.iloc[0]:,}."
-            )
-    sentence = (
-        f"{events['recurs_half'].mean():.0%} of these events recur at half the threshold, and "
-        f"{events['recurs_double'].mean():.0%} at double"
-    )
-    if events["recurs_seed"].notna().all():
-        sentence += (
-            f". Under a second seed, {held['recurs_seed'].mean():.0%} of the features recur, and "
-            f"{events['recurs_seed'].mean():.0%} of the events"
-        )
-    return [*sentences, sentence + "."]

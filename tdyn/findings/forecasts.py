@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from tdyn.findings.finding import Finding
 from tdyn.results import Run
 
 _LEAST_SWITCHES = 50
@@ -13,9 +14,12 @@ _CASES = {
 }
 
 
-def describe_forecasts(run: Run) -> list[str]:
-    sentences = _describe_forecast(run) if run.has("forecast") else []
-    return sentences + _describe_outcomes(run) + (_describe_backtest(run) if run.has("backtest") else [])
+def describe_forecasts(run: Run) -> list[Finding]:
+    """How the forecast did leads or, if that is not known yet, what it says."""
+    scored = _describe_outcomes(run)[::-1], _describe_backtest(run) if run.has("backtest") else []
+    parts = [*scored, _describe_forecast(run) if run.has("forecast") else []]
+    leading = {each[0] for each in (scored if any(scored) else parts) if each}
+    return [Finding.shown_in("forecasts", text).leads(text in leading) for each in parts for text in each]
 
 
 def _describe_forecast(run: Run) -> list[str]:
@@ -77,21 +81,20 @@ def _describe_backtest(run: Run) -> list[str]:
     start = f"Backtested on {score['cutoffs']} cutoff(s) with {score['switches']:,} switches, the forecast"
     if score["switches"] < _LEAST_SWITCHES:
         return [f"{start} cannot be judged."]
-    sentences = [
+    sentence = (
         f"{start} of the next checkpoint has a Brier skill of {_interval(score, 'skill_over_last_strength')} over last "
         f"strength and {score['skill_over_markov']:.2f} over the Markov chain, and a calibration error of "
         f"{score['calibration_error']:.3f}."
-    ]
+    )
     learned = run.predictions.query("horizon == 1").groupby("cutoff")["learned"].first()
     if not learned.all():
         fallback = "the prior's" if "prior" in run.predictions else "from last strength alone"
-        sentences.append(
-            f"At {(~learned).sum()} of them the series had too little to learn from, so it was {fallback}."
-        )
+        sentence += f" At {(~learned).sum()} of them the series had too little to learn from, so it was {fallback}."
+    sentences = [sentence]
     for _, case in _judged(run.case_scores).drop_duplicates("case").iterrows():
         if case["case"] in _CASES:
             skill = _interval(case, "skill_over_last_strength")
-            sentences.append(f"{_CASES[case['case']]}, its skill over last strength is {skill}.")
+            sentences.append(f"{_CASES[case['case']]}, the forecast's skill over last strength is {skill}.")
     gains = [f"{row.input} {row.skill:.2f} ({row.walk_skill:.2f})" for row in run.input_gains.itertuples()]
     if gains:
         sentences.append(f"The skill that each input adds in turn (and adds on a random walk): {', '.join(gains)}.")

@@ -1,0 +1,29 @@
+"""What a run shows, in plain sentences."""
+
+from tdyn.findings.arrivals import describe_arrivals
+from tdyn.findings.finding import Finding
+from tdyn.findings.forecasts import describe_forecasts
+from tdyn.findings.lineage import describe_lineage, events_by_step
+from tdyn.findings.presence import describe_presence, edges_by_domain
+from tdyn.findings.use import describe_heads, describe_use
+from tdyn.results import Run
+
+__all__ = ["Finding", "edges_by_domain", "events_by_step", "findings", "linked_findings"]
+
+
+def linked_findings(run: Run) -> list[Finding]:
+    """The leading ones come first."""
+    parts = [
+        ("intervene", describe_heads),
+        ("fit", describe_arrivals),
+        ("lineage", describe_lineage),
+        ("intervene", describe_use),
+        (None, describe_forecasts),
+        ("fit", describe_presence),
+    ]
+    found = [each for stage, describe in parts if stage is None or run.has(stage) for each in describe(run)]
+    return sorted(found, key=lambda each: not each.leading)
+
+
+def findings(run: Run) -> list[str]:
+    return [each.text for each in linked_findings(run)]

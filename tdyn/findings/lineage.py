@@ -1,0 +1,59 @@
+"""What was born, where and when."""
+
+import pandas as pd
+
+from tdyn.findings.finding import Finding
+from tdyn.results import Run
+
+_BIRTH_WAVES = 3
+
+
+def events_by_step(run: Run) -> pd.DataFrame:
+    """[step, kind]: the count of events after the first checkpoint."""
+    events = run.events[run.events["kind"] != "innate"]
+    return events.groupby(["step", "kind"]).size().unstack(fill_value=0).reindex(run.about["steps"], fill_value=0)
+
+
+def describe_lineage(run: Run) -> list[Finding]:
+    events = run.events[run.events["kind"] != "innate"]
+    innate = f"{len(run.events) - len(events):,} features are held from the first checkpoint"
+    if events.empty:
+        ending = ", and none has an event after it." if len(run.about["steps"]) > 1 else "."
+        return [Finding.shown_in("timeline", innate + ending).leads()]
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in events["kind"].value_counts().items())
+    births = events[events["kind"] == "birth"]
+    found = [
+        *_describe_births(births),
+        Finding.shown_in("timeline", f"{innate}. The events after it are: {counts}.").leads(births.empty),
+    ]
+    if "token_id" not in run.tokens:
+        text = "The activations came without `tokens`, so what token identity gives can count as a birth."
+        found.append(Finding.shown_in("timeline", text).leads())
+    return [*found, Finding.shown_in("quality", _describe_recurrence(events, run.features[run.features["held"]]))]
+
+
+def _describe_births(births: pd.DataFrame) -> list[Finding]:
+    if births.empty:
+        return []
+    waves = []
+    for step in sorted(births["step"].value_counts().index[:_BIRTH_WAVES]):
+        born = births[births["step"] == step]
+        homes = born["components"].explode().value_counts()
+        waves.append(f"{len(born):,} at step {step} ({homes.iloc[0]:,} of them in {homes.index[0]})")
+    text = f"{len(births):,} feature(s) are born, most of all: {'; '.join(waves)}."
+    if births["recurs_seed"].notna().all():
+        text += f" Of all births, {births['recurs_seed'].mean():.0%} recur in a second dictionary."
+    return [Finding.shown_in("features", text, event="birth").leads()]
+
+
+def _describe_recurrence(events: pd.DataFrame, held: pd.DataFrame) -> str:
+    sentence = (
+        f"{events['recurs_half'].mean():.0%} of the events recur at half the threshold, and "
+        f"{events['recurs_double'].mean():.0%} at double"
+    )
+    if events["recurs_seed"].notna().all():
+        sentence += (
+            f". Under a second seed, {held['recurs_seed'].mean():.0%} of the features recur, and "
+            f"{events['recurs_seed'].mean():.0%} of the events"
+        )
+    return sentence + "."

@@ -1,0 +1,123 @@
+"""What the interventions show, in plain sentences."""
+
+import pandas as pd
+
+from tdyn.findings.finding import Finding
+from tdyn.results import Run
+
+_LEADING_HEADS = 2
+
+
+def describe_heads(run: Run) -> list[Finding]:
+    """For each task, the head that matters most. Those lead whose ablation costs the most."""
+    steps, named = pd.Index(run.about["steps"]), set()
+    found: list[Finding] = []
+    heads = run.onsets[run.onsets["component"].str.contains(".H", regex=False) & run.onsets["coverage"].notna()]
+    for _, head in heads.sort_values("whole", ascending=False).drop_duplicates("task").iterrows():
+        text, step = describe_head(head, steps), steps[-1] if pd.isna(head["onset"]) else head["onset"]
+        if run.has("lineage") and pd.notna(head["onset"]):
+            text += _describe_births_in(run, head["component"], steps, steps.get_loc(step))
+        finding = Finding.shown_in("use", text, task=head["task"], component=head["component"], step=step)
+        found.append(finding.leads(len(found) < _LEADING_HEADS and head["component"] not in named))
+        named.add(head["component"])
+    return found
+
+
+def describe_head(head: pd.Series, steps: pd.Index) -> str:
+    """From its row of `onsets`."""
+    sentence = (
+        f"{head['component']} matters most for {head['task']}, of the heads ablated: without it, that rises by "
+        f"{head['whole']:.3g} at step {steps[-1]}."
+    )
+    if not head["captured"]:
+        return sentence + " The dictionary does not capture it."
+    sentence += f" Its present edges carry {head['coverage']:.0%} of that."
+    if pd.isna(head["onset"]) or len(steps) == 1:
+        return sentence
+    if head["onset"] == steps[0]:
+        return sentence + " They have half their effect from the first checkpoint."
+    return sentence + f" Its onset, when they reach half their effect, is step {head['onset']}."
+
+
+def _describe_births_in(run: Run, component: str, steps: pd.Index, onset: int) -> str:
+    before, after = steps[max(onset - 2, 0)], steps[min(onset + 1, len(steps) - 1)]
+    births = run.events.query("kind == 'birth' and @before < step <= @after")
+    born = sum(component in each for each in births["components"])
+    return f" From step {before} to {after}, {born:,} feature(s) are born in it." if born else ""
+
+
+def describe_use(run: Run) -> list[Finding]:
+    tasks = [Finding.shown_in("use", _describe_task(run, task), task=task) for task in run.losses["task"].unique()]
+    others = [Finding.shown_in("use", text) for text in _describe_domain_use(run.domain_effects) + _describe_audit(run)]
+    return [*_describe_verdicts(run.effects), *tasks, *others]
+
+
+def _describe_verdicts(effects: pd.DataFrame) -> list[Finding]:
+    exact = effects[(effects["method"] == "exact") & ~effects["audit"]]
+    if exact.empty:
+        return []
+    used = exact[exact["verdict"] == "used"]
+    text = f"Of {len(exact):,} exact ablations of promising edges, {len(used):,} show that the edge is used"
+    if used.empty:
+        return [Finding.shown_in("use", text + ".").leads()]
+    most = used.loc[used["effect"].idxmax()]
+    text += (
+        f". The largest effect is that of feature {most['feature']} in {most['component']}: {most['effect']:.3g} on "
+        f"{most['task']} at step {most['step']}."
+    )
+    return [Finding.shown_in("features", text, verdict="used", feature=most["feature"]).leads()]
+
+
+def _describe_task(run: Run, task: str) -> str:
+    losses = run.losses.query("task == @task").set_index("step")
+    last = losses.index[-1]
+    sentence = (
+        _describe_loss(task, losses["loss"]) if losses["accuracy"].isna().all() else _describe_pairs(task, losses)
+    )
+    exact = run.effects.query("task == @task and step == @last and method == 'exact' and not audit")
+    if len(exact):
+        verdicts = ", ".join(f"{count} {verdict}" for verdict, count in exact["verdict"].value_counts().items())
+        sentence += f". At the end, its {len(exact)} most promising edges are: {verdicts}"
+    if pd.notna(recovered := losses["recovered"][last]):
+        sentence += f". The masked reconstruction, spliced in, recovers {recovered:.0%} of what the components give"
+    return sentence + "."
+
+
+def _describe_loss(task: str, loss: pd.Series) -> str:
+    first, last = loss.index[0], loss.index[-1]
+    sentence = f"{task} is {loss[last]:.2f} at step {last}"
+    if len(loss) > 1:
+        sentence += f", from {loss[first]:.2f} at step {first}"
+    if len(loss) > 2 and 0 < loss[last] < 0.9 * loss[first]:
+        far = loss.index[loss > loss[last] + 0.1 * (loss[first] - loss[last])][-1]
+        sentence += f", with nine tenths of that fall made by step {loss.index[loss.index > far][0]}"
+    return sentence
+
+
+def _describe_pairs(task: str, losses: pd.DataFrame) -> str:
+    accuracy = losses["accuracy"]
+    sentence = f"Accuracy on {task} is {accuracy.iloc[-1]:.1%} at step {accuracy.index[-1]}"
+    return sentence + (f", from {accuracy.iloc[0]:.1%} at step {accuracy.index[0]}" if len(accuracy) > 1 else "")
+
+
+def _describe_domain_use(effects: pd.DataFrame) -> list[str]:
+    sentences = []
+    for task, history in effects[effects["features"] > 0].groupby("task"):
+        last, peak = history.iloc[-1], history.loc[history["effect"].idxmax()]
+        state = {"used": "are used", "idle": "are idle", "undecided": "may or may not be used"}[last["verdict"]]
+        sentence = (
+            f"Together, the {last['features']} features of {last['domain']} present at step {last['step']} {state}: "
+            f"removing them costs {last['effect']:.3g} on {task}"
+        )
+        fallen = last["high"] < peak["low"]
+        sentences.append(sentence + (f", down from {peak['effect']:.3g} at step {peak['step']}." if fallen else "."))
+    return sentences
+
+
+def _describe_audit(run: Run) -> list[str]:
+    if run.audit.empty:
+        return []
+    return [
+        f"Of {run.audit['audited'].sum():,} random edges that the screen called idle, {run.audit['wrong'].sum():,} had "
+        "an effect beyond the floor when ablated exactly on other text."
+    ]
