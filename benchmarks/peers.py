@@ -24,7 +24,7 @@ from tdyn import Pipeline, Run, load_config
 
 EFFORTS = [(700, 8), (1000, 12), (2000, 12), (6000, 16)]
 """tdyn's steps and anchors, cheapest first. The third is the default."""
-RATES, BATCH = [5e-4, 1e-3, 2e-3, 4e-3], 1024
+RATES, BATCH = [1e-3, 2e-3, 4e-3], 1024
 TUNING_TOKENS = {"dense": 2**17, "llamascopium": 2**15}
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 """Without it glibc maps a peer's large tensors anew at every step."""
@@ -101,6 +101,12 @@ def tune(python: Path, peer: str, folder: Path, batch: int) -> tuple[float, dict
     return min(zip(RATES, ends, strict=True), key=lambda each: each[1]["fvu"])
 
 
+def train_long(python: Path, peer: str, folder: Path, tuned: tuple[float, dict], steps: int, fvu: float) -> list[float]:
+    """The times at which it is within the FVU. The best rate falls with the root of the run's length."""
+    rate = tuned[0] * (tuned[1]["step"] / steps) ** 0.5
+    return [point["seconds"] for point in train(python, peer, folder, [rate], steps, BATCH)[0] if point["fvu"] <= fvu]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
@@ -121,19 +127,16 @@ def main() -> None:
     data, python = given.out / "activations", Path(sys.executable)
     write_activations(Pipeline(load_config(given.config), given.out / "run", progress=False), run, data)
 
-    (rate, _), steps, reached = tune(python, "dense", data, BATCH), given.steps, []
-    while not reached and steps <= 16 * given.steps:
-        reached = [
-            point for point in train(python, "dense", data, [rate], steps, BATCH)[0] if point["fvu"] <= given.fvu
-        ]
-        steps *= 2
-    if not reached:
-        sys.exit(f"the dense peer did not reach {given.fvu}")
-    theirs = reached[0]["seconds"]
+    tuned, steps, reached = tune(python, "dense", data, BATCH), given.steps, []
+    while not reached:
+        if steps > 16 * given.steps:
+            sys.exit(f"the dense peer did not reach {given.fvu}")
+        reached, steps = train_long(python, "dense", data, tuned, steps, given.fvu), 2 * steps
     if other:  # it gets the dense peer's time, which is enough to tell which is the faster
-        rate, end = tune(other, "llamascopium", data, BATCH)
-        (curve,) = train(other, "llamascopium", data, [rate], int(theirs * end["step"] / end["seconds"]), BATCH)
-        theirs = min([theirs, *(point["seconds"] for point in curve if point["fvu"] <= given.fvu)])
+        tuned = tune(other, "llamascopium", data, BATCH)
+        steps = int(reached[0] * tuned[1]["step"] / tuned[1]["seconds"])
+        reached += train_long(other, "llamascopium", data, tuned, steps, given.fvu)
+    theirs = min(reached)
     report(tdyn_seconds=ours, faster_peer_seconds=theirs, ratio=theirs / ours, took=time.perf_counter() - started)
 
 

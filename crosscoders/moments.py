@@ -59,7 +59,7 @@ class FoldedCode:
                 by_token = Pattern.of(rows[inside].int(), columns[inside].int(), len(dense))
                 pattern, order = by_token.transposed(self.features + 1)
                 self._blocks[-1].append(_Block(fold, pattern, values[inside][order]))
-                raw[fold] += pattern.times(self._blocks[-1][-1].values, dense)
+                pattern.add_product(raw[fold], self._blocks[-1][-1].values, dense)
         self.counts = raw[:, -1, -1].clone()
         sums = raw[:, -1, :-1].clone()
         self.mean = sums[:FOLDS].sum(0) / self.counts[:FOLDS].sum()
@@ -90,7 +90,7 @@ class FoldedCode:
                 watch(span, chunk)
             token_energy = layout.energy(chunk)
             for block in blocks:
-                cross[block.fold] += block.pattern.times(block.values, chunk)
+                block.pattern.add_product(cross[block.fold], block.values, chunk)
                 energy[block.fold] += block.pattern.times(torch.ones_like(block.values), token_energy)
 
         sums, tokens = cross[:, -1], self.counts[:FOLDS].sum()
