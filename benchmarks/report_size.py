@@ -19,7 +19,7 @@ from scipy.sparse import hstack
 
 from tdyn import Run, open_run
 from tdyn.code_view import CodeView
-from tdyn.report import write_report
+from tdyn.report import render_report
 
 
 def enlarged(real: Run, features: int, layers: int, heads: int) -> Run:
@@ -47,10 +47,10 @@ def enlarged(real: Run, features: int, layers: int, heads: int) -> Run:
 
 
 def measure(run: Run, out: Path) -> dict[str, float]:
-    summary, run.folder = json.loads((run.folder / "summary.json").read_bytes()), out
+    summary = json.loads((run.folder / "summary.json").read_bytes())
     out.mkdir(parents=True)
     started = time.perf_counter()
-    write_report(run, summary)
+    (out / "report.html").write_text(render_report(run, summary), encoding="utf-8")
     figures = {"write_seconds": time.perf_counter() - started, "mb": (out / "report.html").stat().st_size / 1e6}
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

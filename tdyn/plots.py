@@ -32,7 +32,7 @@ def save(figure: go.Figure, path: Path | str, width: int = 800, height: int | No
 
 
 def _styled(figure: go.Figure, title: str, height: int = 380) -> go.Figure:
-    layout = {"template": "plotly_white", "colorway": _COLOURS, "modebar_orientation": "v", "height": height}
+    layout = {"template": "plotly_white", "colorway": _COLOURS, "height": height}
     return figure.update_layout(
         layout, title={"text": title, "font_size": 15}, margin={"l": 60, "r": 30, "t": 50, "b": 50}
     )
@@ -55,7 +55,8 @@ def _lines(table: pd.DataFrame, title: str, y: str) -> go.Figure:
 
 def _by_component(values: xr.DataArray, title: str) -> go.Figure:
     steps, components = [str(step) for step in values["step"].values], values["component"].values
-    heatmap = go.Heatmap(z=values.values.T.astype(np.float32), x=steps, y=components, colorscale="Blues", zmin=0)
+    colours = {"colorscale": "Blues", "zmin": 0, "zmax": float(values.fillna(0).max()) or 1}
+    heatmap = go.Heatmap(z=values.values.T.astype(np.float32), x=steps, y=components, **colours)
     return _by_step([heatmap], title, "").update_layout(height=min(max(380, 120 + 16 * len(components)), 1600))
 
 
@@ -70,11 +71,11 @@ def domain_edges(run: Run) -> go.Figure:
 def timeline(run: Run) -> go.Figure:
     """Births, splits and deaths above the data mix and the learning rate, as far as each is known."""
     steps, course = run.about["steps"], run.exposure
-    course = course[course.index >= steps[0]]
+    course = course.reindex(np.union1d(course.index[course.index > steps[0]].astype(int), steps[:1])).bfill()
     at, mix = np.interp(course.index, steps, range(len(steps))), course.drop(columns="learning_rate", errors="ignore")
     counts = events_by_step(run) if run.has("lineage") else pd.DataFrame()
     hover = {"hovertemplate": "step %{customdata}: %{y:.3~g}"}
-    line = {"x": at, "customdata": course.index, "mode": "lines", "line_shape": "vh", **hover}
+    line = {"x": at, "customdata": course.index, "mode": "lines", **hover}
     rows = {
         "features": [
             go.Bar(y=counts[kind], name=kind, marker_color=colour, customdata=steps, **hover)
@@ -82,7 +83,15 @@ def timeline(run: Run) -> go.Figure:
             if kind in counts
         ],
         "data mix": [
-            go.Scatter(y=mix[name], name=escape(name), stackgroup="mix", line_color=colour, line_width=0, **line)
+            go.Scatter(
+                y=mix[name],
+                name=escape(name),
+                stackgroup="mix",
+                line_shape="vh",
+                line_color=colour,
+                line_width=0,
+                **line,
+            )
             for name, colour in zip(mix, np.resize(_COLOURS, mix.shape[1]), strict=True)
         ],
         "learning rate": [
@@ -97,7 +106,9 @@ def timeline(run: Run) -> go.Figure:
         figure.add_traces(traces, row, 1).update_yaxes(title=name, rangemode="tozero", exponentformat="e", row=row)
     ticks = list(range(0, len(steps), -(-len(steps) // _MOST_TICKS)))
     figure.update_xaxes(tickvals=ticks, ticktext=[str(steps[each]) for each in ticks], range=[-0.5, len(steps) - 0.5])
-    figure.update_xaxes(title="checkpoint's step", row=len(rows)).update_layout(legend_traceorder="normal")
+    figure.update_xaxes(title="checkpoint's step", row=len(rows)).update_layout(
+        barmode="stack", legend_traceorder="normal"
+    )
     return _styled(figure, "Births, splits and deaths", 100 + sum(heights))
 
 
@@ -169,9 +180,7 @@ def firing_rates(run: Run) -> go.Figure:
     rates = run.firing_rate
     counts, edges = np.histogram(np.log10(rates[rates > 0]), 30)
     bars = go.Bar(x=(edges[1:] + edges[:-1]) / 2, y=counts)
-    return _figure(
-        [bars], f"Firing rates; {(rates == 0).sum():,} feature(s) are dead", "log₁₀ share of tokens", "features"
-    )
+    return _figure([bars], f"Firing rates; dead features: {(rates == 0).sum():,}", "log₁₀ share of tokens", "features")
 
 
 def threshold_sensitivity(run: Run) -> go.Figure:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tdyn.domains import domain_features
-from tdyn.findings.finding import Finding
+from tdyn.findings.finding import Finding, counted
 from tdyn.findings.presence import LEAST_FEATURES, edges_by_domain
 from tdyn.results import Run
 
@@ -79,5 +79,5 @@ def _response(run: Run, domain: str, before: int, after: int) -> str:
     if run.has("lineage"):
         births = run.events.query("kind == 'birth' and @before < step <= @after")
         if born := own[births["feature"]].sum():
-            parts.append(f"{born} of its features are born")
+            parts.append(f"its features have {counted(born, 'birth')}")
     return f" From step {before} to {after}, {'; '.join(parts)}." if parts else ""

@@ -18,3 +18,7 @@ class Finding:
 
     def leads(self, leading: bool = True) -> "Finding":
         return replace(self, leading=leading)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (int(count) != 1)}"

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from tdyn.findings.finding import Finding
+from tdyn.findings.finding import Finding, counted
 from tdyn.results import Run
 
 _LEAST_SWITCHES = 50
@@ -78,7 +78,7 @@ def _describe_backtest(run: Run) -> list[str]:
     if run.scores.empty:
         return ["No feature fires often enough to be backtested."]
     score = run.scores.query("model == 'default'").iloc[0]
-    start = f"Backtested on {score['cutoffs']} cutoff(s) with {score['switches']:,} switches, the forecast"
+    start = f"Backtested on {counted(score['cutoffs'], 'cutoff')} with {score['switches']:,} switches, the forecast"
     if score["switches"] < _LEAST_SWITCHES:
         return [f"{start} cannot be judged."]
     sentence = (

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from tdyn.findings.finding import Finding
+from tdyn.findings.finding import Finding, counted
 from tdyn.results import Run
 
 _BIRTH_WAVES = 3
@@ -40,7 +40,7 @@ def _describe_births(births: pd.DataFrame) -> list[Finding]:
         born = births[births["step"] == step]
         homes = born["components"].explode().value_counts()
         waves.append(f"{len(born):,} at step {step} ({homes.iloc[0]:,} of them in {homes.index[0]})")
-    text = f"{len(births):,} feature(s) are born, most of all: {'; '.join(waves)}."
+    text = f"Training brings {counted(len(births), 'birth')}, most of all: {'; '.join(waves)}."
     if births["recurs_seed"].notna().all():
         text += f" Of all births, {births['recurs_seed'].mean():.0%} recur in a second dictionary."
     return [Finding.shown_in("features", text, event="birth").leads()]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tdyn.domains import domain_features
-from tdyn.findings.finding import Finding
+from tdyn.findings.finding import Finding, counted
 from tdyn.results import Run
 
 LEAST_FEATURES = 5
@@ -35,8 +35,8 @@ def _describe_fit(run: Run) -> str:
     steps, components, features = run.mask.shape
     return (
         f"{features:,} features explain {1 - run.fvu:.0%} of the held-out variance of {components} components over "
-        f"{steps} checkpoint(s), and {1 - run.fvu_masked:.0%} with only the {float(run.mask.mean()):.0%} of edges "
-        "that are present."
+        f"{counted(steps, 'checkpoint')}, and {1 - run.fvu_masked:.0%} with only the "
+        f"{float(run.mask.mean()):.0%} of edges that are present."
     )
 
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from tdyn.findings.finding import Finding
+from tdyn.findings.finding import Finding, counted
 from tdyn.results import Run
 
 _LEADING_HEADS = 2
@@ -43,7 +43,7 @@ def _describe_births_in(run: Run, component: str, steps: pd.Index, onset: int) -
     before, after = steps[max(onset - 2, 0)], steps[min(onset + 1, len(steps) - 1)]
     births = run.events.query("kind == 'birth' and @before < step <= @after")
     born = sum(component in each for each in births["components"])
-    return f" From step {before} to {after}, {born:,} feature(s) are born in it." if born else ""
+    return f" From step {before} to {after}, it has {counted(born, 'birth')}." if born else ""
 
 
 def describe_use(run: Run) -> list[Finding]:

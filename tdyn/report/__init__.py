@@ -21,6 +21,10 @@ _EDGES_SHOWN = 8
 
 
 def write_report(run: Run, summary: dict[str, Any]) -> None:
+    write_text(run.folder / "report.html", render_report(run, summary))
+
+
+def render_report(run: Run, summary: dict[str, Any]) -> str:
     from plotly.offline import get_plotlyjs
 
     count, components, features = run.presence.shape
@@ -32,7 +36,7 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
     parts |= {f"figure-{name}": pack_json(figure.to_plotly_json()) for name, figure in figures.items()}
     parts |= data.shards(_MOST_BYTES - len(plotly) - sum(map(len, parts.values())))
     templates = Environment(loader=PackageLoader("tdyn.report", ""), autoescape=True, undefined=StrictUndefined)
-    page = templates.get_template("page.html.jinja").render(
+    return templates.get_template("page.html.jinja").render(
         name=run.folder.name,
         version=version("tdyn"),
         summary=summary,
@@ -45,7 +49,6 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
         tables={task: _tables_of(run, task) for task in data.tasks},
         plan_models=[column for column in run.outcomes if column.startswith(PLAN_PREFIX)],
     )
-    write_text(run.folder / "report.html", page)
 
 
 def _figures(run: Run) -> dict[str, Any]:

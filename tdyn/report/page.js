@@ -17,11 +17,13 @@
   }
 
   const { steps, shard, grid, features, tasks } = await unpacked("overview").json();
-  const draw = (place, { data, layout }) => Plotly.react(place, data, layout, { responsive: true, displaylogo: false });
+  // Plotly's own choice of buttons has one that uploads the chart.
+  const options = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
+  const draw = (place, { data, layout }) => Plotly.react(place, data, layout, options);
   const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥");
   const chips = (tokens) => tokens.map((token) => make("span", { className: "token" }, visible(token)));
   const note = (text) => make("span", { className: "note" }, text);
-  let listed = [], chosen = null, listing = 0;
+  let listed = [], chosen = null, listing = 0, drawChosen = null;
 
   const whenNear = new IntersectionObserver((entries) => {
     for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
@@ -47,10 +49,11 @@
   function paintGrid() {
     const measure = grid.measures[byId("measure").value], at = byId("step").value;
     const most = measure.flat().reduce((a, b) => Math.max(a, b), 1e-9);
+    const digits = measure.flat().every((value) => Number.isInteger(value ?? 0)) ? 0 : 2;
     byId("step-name").value = steps[at];
     measure[at].forEach((value, index) => {
       const share = Math.max(value, 0) / most;
-      cells[index].textContent = value === null ? "–" : Number.isInteger(value) ? value : value.toFixed(2);
+      cells[index].textContent = value === null ? "–" : Number(value.toFixed(digits)).toFixed(digits);
       cells[index].style.cssText = `background: hsl(203 75% ${96 - 66 * share}%); color: ${share > 0.6 ? "white" : "inherit"}`;
       cells[index].ariaPressed = grid.components[index] === byId("component").value;
     });
@@ -58,6 +61,7 @@
 
   async function chooseComponent(name) {
     byId("component").value = byId("component").value === name ? "" : name;
+    chosen = null;
     await refresh();
     byId("count").scrollIntoView({ block: "nearest" });
   }
@@ -95,7 +99,10 @@
     listMore();
   }
 
-  const summaryOf = (each) => [features.domain[each], features.verdict[each], ...features.events[each]].filter(Boolean);
+  function summaryOf(each) {
+    const kinds = features.events[each].filter((kind) => ["innate", "birth", "split", "merge", "death"].includes(kind));
+    return [features.domain[each], ...kinds, features.verdict[each].replace("undecided", "")].filter(Boolean);
+  }
 
   function listMore() {
     const list = byId("list");
@@ -174,15 +181,14 @@
       table("Exact ablations, largest first", own.totals[0], ["Task", "Step", "Component", "Effect (95% interval)", "Verdict"], ablations),
     );
     whenFeatureNear.disconnect();
-    pending = () => drawFeature(feature, own);
+    drawChosen = () => drawFeature(feature, own);
     whenFeatureNear.observe(byId("feature"));
   }
 
-  let pending;
   const whenFeatureNear = new IntersectionObserver((entries) => {
     if (!entries.some((entry) => entry.isIntersecting)) return;
     whenFeatureNear.disconnect();
-    pending();
+    drawChosen();
   }, { rootMargin: "200px" });
 
   // Controls and links
@@ -200,7 +206,10 @@
 
   async function follow(link) {
     const [section, query] = link.slice(1).split("?"), asked = new URLSearchParams(query);
-    if (query) for (const id of FILTERS) byId(id).value = asked.get(id) ?? "";
+    if (query) {
+      for (const id of FILTERS) byId(id).value = asked.get(id) ?? "";
+      chosen = null;
+    }
     if (asked.has("step")) byId("step").value = steps.findIndex((step) => step >= Number(asked.get("step")));
     if (tasks.includes(asked.get("task"))) {
       byId("task").value = asked.get("task");
