@@ -22,6 +22,8 @@ _LIBRARIES_GB = 1.0
 _USUAL_DENSITY = 0.4
 _SPARSE_SLOWDOWN = 4
 """Of a sparse product's arithmetic, against a dense one's."""
+_OVERHEAD = 2.4
+"""The time that a stage takes on a CPU, over that of its products alone."""
 _PASSES_PER_TASK = 100
 """Forward passes over a task's text that its screen and ablations cost, at one checkpoint."""
 
@@ -97,7 +99,7 @@ def overview(source: Activations, config: Config, settings: Settings, count: int
             f"{source.table['document'].nunique():,} documents; {features:,} features, {settings.active} active; "
             f"on {source.workspace.device}."
         ),
-        seconds={stage: each for stage, each in seconds.items() if each},
+        seconds={stage: _OVERHEAD * each for stage, each in seconds.items() if each},
         memory_gb=_LIBRARIES_GB + (weights + working + 16 * tokens * settings.active + 40 * edges) / GB,
         disk_gb={name: size / GB for name, size in disk.items()},
     )

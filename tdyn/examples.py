@@ -1,6 +1,6 @@
 """A task's text as the model takes it, and the metric that scores it. Every metric is a loss: lower is better."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -29,10 +29,17 @@ class LogProbabilities:
 
     def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
         """Each row's loss, from the [token, vocabulary] logits at its scored positions."""
-        scored = self.scored[rows]
-        targets, weights = (each[rows][scored].to(logits.device) for each in (self.targets, self.weights))
-        terms = (logits.log_softmax(1).gather(1, targets) * weights).sum(1).double()
-        return -terms.new_zeros(scored.shape).masked_scatter(scored.to(logits.device), terms).sum(1)
+        return self.of_runs([logits], rows)
+
+    def of_runs(self, runs: Iterable[Tensor], rows: Tensor) -> Tensor:
+        """The same, from those logits in consecutive runs."""
+        scored, done, parts = self.scored[rows], 0, []
+        targets, weights = self.targets[rows][scored], self.weights[rows][scored]
+        for logits in runs:
+            parts.append(logits.log_softmax(1).gather(1, targets[done : done + len(logits)].to(logits.device)))
+            done += len(logits)
+        terms = (torch.cat(parts) * weights.to(parts[0].device)).sum(1).double()
+        return -terms.new_zeros(scored.shape).masked_scatter(scored.to(terms.device), terms).sum(1)
 
     def curvature(
         self, logits: Tensor, rows: Tensor, samples: int, generator: torch.Generator
@@ -83,6 +90,9 @@ class Function:
         if logits.requires_grad and not losses.requires_grad:
             raise InputError(f"the metric of {self.name} must be differentiable in the logits")
         return losses.double()
+
+    def of_runs(self, runs: Iterable[Tensor], rows: Tensor) -> Tensor:
+        return self(torch.cat(list(runs)), rows)
 
     def fingerprint(self, vocabulary: int, count: int, device: torch.device) -> list[str]:
         """What it makes of fixed logits on the first rows, which may show a change in what it imports."""

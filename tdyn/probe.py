@@ -180,7 +180,8 @@ def spell(tokenizer: Any, token: int) -> str:
     """Its text in the middle of a sequence: alone, some tokenizers drop its space."""
     if token >= len(tokenizer):
         raise InputError(f"the probe has the token id {token}, but the tokenizer has only {len(tokenizer)} tokens")
-    return tokenizer.decode([token, token]).removeprefix(tokenizer.decode([token]))
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    return decode([token, token]).removeprefix(decode([token]))
 
 
 def token_table(documents: np.ndarray, folds: np.ndarray, usable: np.ndarray) -> pd.DataFrame:

@@ -44,7 +44,7 @@ class _Derivatives:
 def screen(trial: Trial, seed: int) -> Screen:
     generator, layout = torch.Generator().manual_seed(seed), trial.subject.layout
     batches, wholes = [], np.zeros(len(layout.names))
-    for rows in trial.batches:
+    for rows in trial.gradient_batches:
         found, orders = _differentiate(trial, rows, generator), []
         for component, (name, columns) in enumerate(zip(layout.names, layout.columns, strict=True)):
             place = trial.subject.places[name]
@@ -110,7 +110,7 @@ def indirect_effects(trial: Trial, integrated: bool) -> np.ndarray:
     """
     subject, mask = trial.subject, trial.dictionary.mask
     effects, written = np.zeros(mask.shape), trial.reconstruction()
-    for rows in trial.batches:
+    for rows in trial.gradient_batches:
         unedited = written.new_zeros(len(rows), written.shape[1], subject.d_model)
         plain = {} if integrated else _gradients(trial, rows, dict.fromkeys(subject.places.values(), unedited))
         for component, (name, columns) in enumerate(zip(subject.layout.names, subject.layout.columns, strict=True)):

@@ -20,6 +20,7 @@ from tdyn.anatomy import Writer, Written, dissect
 from tdyn.config import ComponentsConfig
 
 _BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
+_LOGITS_IN_CACHE, _LOGITS_AT_ONCE = 2**22, {"cpu": 2**26, "cuda": 2**29}
 _TOLERANCE = 1e-3
 _AFTER_ATTENTION, _AFTER_MLP, _AFTER_LAYER = range(3)
 _Hook = tuple[Writer, Callable[[Written], Any]]
@@ -150,6 +151,11 @@ class Subject:
         """Sequences of this length in a batch."""
         return max(_BATCH_TOKENS[self.device.type] // ids.shape[1], 1)
 
+    def gradient_rows(self, ids: Tensor) -> int:
+        """Likewise, where several arrays of all their logits are held."""
+        affordable = _LOGITS_AT_ONCE[self.device.type] // (self.vocabulary * ids.shape[1])
+        return min(self.batch_rows(ids), max(affordable, 1))
+
     def _forward(self, ids: Tensor, hooks: Iterable[_Hook]) -> Tensor:
         with ExitStack() as stack:
             for writer, react in hooks:
@@ -216,15 +222,38 @@ class Subject:
         seen = [self._capture(batch, taps) for batch in ids.split(self.batch_rows(ids))]
         return {layer: torch.cat([each[str(layer)] for each in seen]).view(*ids.shape, -1) for layer in layers}
 
-    def logits(
+    def logits(self, ids: Tensor, scored: Tensor, *edits: Any) -> Tensor:
+        """[token, vocabulary] at the scored positions of one batch. `edits` are those of `_edited`."""
+        return self._edited(ids, lambda states: states[scored.to(self.device)], *edits)
+
+    def logit_runs(self, ids: Tensor, scored: Tensor, *edits: Any) -> Iterator[Tensor]:
+        """The same, a run of tokens at a time: all at once would not stay in a CPU's cache."""
+        size = max(_LOGITS_IN_CACHE // self.vocabulary, self.d_model) if self.device.type == "cpu" else ids.numel()
+        runs: list[Tensor] = []
+
+        def first_run(states: Tensor) -> Tensor:
+            runs.extend(states[scored.to(self.device)].split(size))
+            return runs[0]
+
+        yield self._edited(ids, first_run, *edits)
+        for run in runs[1:]:
+            with self._head_given(lambda _, states=run: states):  # type: ignore[misc]
+                logits = self.unembed(run.new_zeros(1, self.d_model))
+            yield logits
+
+    def _head_given(self, choose: Callable[[Tensor], Tensor]) -> Any:
+        """While it is open, the LM head takes the [token, …] states that `choose` makes of its input."""
+        return self._model.get_output_embeddings().register_forward_pre_hook(lambda _, given: choose(given[0])[None])
+
+    def _edited(
         self,
         ids: Tensor,
-        scored: Tensor,
+        choose: Callable[[Tensor], Tensor],
         added: Mapping[Place, Tensor] | None = None,
         feedback: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
         stream_after: Callable[[int], Tensor] | None = None,
     ) -> Tensor:
-        """[token, vocabulary] at the scored positions of one batch, with tensors added to the stream.
+        """The logits of the chosen final states, with tensors added to the stream.
 
         `feedback` turns a component's [sequence, position, coordinate] write in this pass into a further change to it.
         Given `stream_after`, which looks up the unedited stream, the pass starts at the first edit.
@@ -250,8 +279,7 @@ class Subject:
                     stack.enter_context(self._skipping(skipped, sum(inside, stream_after(skipped - 1))))
             hooks: list[_Hook] = [(tap.writer, partial(_record, seen, tap)) for tap in taps]
             hooks += [(self._parts[at.layer][at.stage].writer, partial(edit, at)) for at in added.keys() | reactive]
-            head, chosen = self._model.get_output_embeddings(), scored.to(self.device)
-            stack.enter_context(head.register_forward_pre_hook(lambda _, given: given[0][chosen][None]))
+            stack.enter_context(self._head_given(choose))
             return self._forward(ids, hooks)[0]
 
     @torch.no_grad()
@@ -259,7 +287,11 @@ class Subject:
         """[row, vocabulary]: the logits of [row, d_model] final streams."""
         ids = torch.zeros(len(stream), 1, dtype=torch.long)
         with self._skipping(len(self._anatomy), stream[:, None].to(self.device)):
-            return self._forward(ids, [])[:, 0] if len(stream) else stream.new_zeros(0, self.vocabulary).to(self.device)
+            return (
+                self._forward(ids, []).flatten(0, 1)
+                if len(stream)
+                else stream.new_zeros(0, self.vocabulary).to(self.device)
+            )
 
     @contextmanager
     def _skipping(self, layers: int, stream: Tensor) -> Iterator[None]:

@@ -40,7 +40,8 @@ class Trial:
 
     def __init__(self, subject: Subject, dictionary: Dictionary, examples: Examples, to: Baseline = "mean") -> None:
         self.subject, self.dictionary, self.examples = subject, dictionary, examples
-        self.batches = torch.arange(len(examples.ids)).split(subject.batch_rows(examples.ids))
+        self._batches = torch.arange(len(examples.ids)).split(subject.batch_rows(examples.ids))
+        self.gradient_batches = torch.arange(len(examples.ids)).split(subject.gradient_rows(examples.ids))
         self._writes, self._read, editable = self._look(examples.ids)
         if to == "counterfactual":
             assert examples.counterfactual is not None
@@ -114,11 +115,12 @@ class Trial:
         losses = torch.zeros(len(edits), len(self.examples.ids), dtype=torch.float64)
         with torch.no_grad():
             for group in self._groups(edits):
-                for rows in self.batches:
+                for rows in self._batches:
                     stacked = rows.repeat(len(group))
                     changes = [self._changes(edits[index], rows) for index in group]
                     added = {place: torch.cat([each[place] for each, _ in changes]) for place in changes[0][0]}
-                    found = self.examples.metric(self.logits(stacked, added, changes[0][1]), stacked)
+                    runs = self.subject.logit_runs(*self._pass(stacked, added, changes[0][1]))
+                    found = self.examples.metric.of_runs(runs, stacked)
                     losses[torch.tensor(group)[:, None], rows] = found.view(len(group), -1).cpu()
         return self.examples.by_example(losses) - self._unedited
 
@@ -160,11 +162,14 @@ class Trial:
         share = torch.linalg.vecdot(gone, amount) * reciprocal(amount.square().sum(2))
         return share.clamp(0, 1)[..., None] * amount
 
-    def logits(
-        self, rows: Tensor, added: Mapping[Place, Tensor], feedback: Mapping[str, Callable[..., Tensor]] | None = None
-    ) -> Tensor:
+    def logits(self, rows: Tensor, added: Mapping[Place, Tensor]) -> Tensor:
+        return self.subject.logits(*self._pass(rows, added, {}))
+
+    def _pass(
+        self, rows: Tensor, added: Mapping[Place, Tensor], feedback: Mapping[str, Callable[..., Tensor]]
+    ) -> tuple:
         ids, scored = self.examples.ids[rows], self.examples.metric.scored[rows]
-        return self.subject.logits(ids, scored, added, feedback, lambda layer: self._streams[layer][rows])
+        return ids, scored, added, feedback, lambda layer: self._streams[layer][rows]
 
 
 @torch.no_grad()
@@ -172,4 +177,6 @@ def example_losses(subject: Subject, examples: Examples) -> np.ndarray:
     """With nothing ablated."""
     ids, metric = examples.ids, examples.metric
     batches = torch.arange(len(ids)).split(subject.batch_rows(ids))
-    return examples.by_example(torch.cat([metric(subject.logits(ids[r], metric.scored[r]), r) for r in batches]))
+    return examples.by_example(
+        torch.cat([metric.of_runs(subject.logit_runs(ids[r], metric.scored[r]), r) for r in batches])
+    )

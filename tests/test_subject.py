@@ -204,6 +204,18 @@ def test_padding_changes_nothing_before_it(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("kind", "options"), [("gemma2", GATED | {"head_dim": 8, "final_logit_softcapping": 0.1}), ("gpt2", {})]
+)
+def test_logits_in_runs_are_the_logits(kind, options, tmp_path, monkeypatch):
+    monkeypatch.setattr("tdyn.subject._LOGITS_IN_CACHE", 1)
+    model, subject = build(kind, options, tmp_path)
+    ids = IDS.repeat(8, 1)
+    runs = list(subject.logit_runs(ids, ids > 2))
+    assert len(runs) > 2
+    torch.testing.assert_close(torch.cat(runs), model(ids).logits[ids > 2], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("kind", "options"),
     [("phi", GATED), ("gptj", {"rotary_dim": 4}), ("falcon", {}), ("opt", {"ffn_dim": 48}), ("mixtral", GATED)],
 )
