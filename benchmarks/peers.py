@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import deque
 from importlib.metadata import version
 from pathlib import Path
 
@@ -39,6 +40,8 @@ def time_tdyn(given: argparse.Namespace, steps: int, anchors: int) -> tuple[Run,
     config = load_config(given.config, [f"dictionary.steps={steps}", f"dictionary.anchors={anchors}"])
     pipeline = Pipeline(config, given.out / "run", progress=False)
     pipeline.extract()
+    for index in range(len(pipeline.source.steps)):  # fills the cache, if it was deleted
+        deque(pipeline.source.read(index, pipeline.source.spans), maxlen=0)
     shutil.rmtree(given.out / "run" / "code", ignore_errors=True)
     run, coverage = pipeline.fit(), {}
     if given.task:

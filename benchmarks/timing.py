@@ -1,19 +1,24 @@
 """Running a tdyn command, for the other benchmarks."""
 
-import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
+
+import psutil
 
 
 def timed_command(*arguments: object) -> dict[str, float]:
-    """From start-up to exit, and its peak of resident memory."""
-    started = time.perf_counter()
+    """From start-up to exit, and its peak memory without mapped files, which the system can take back."""
+    started, peak = time.perf_counter(), 0
     process = subprocess.Popen([sys.executable, "-m", "tdyn", *map(str, arguments)], stdout=sys.stderr)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            memory = psutil.Process(process.pid).memory_info()
+            peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+        time.sleep(0.05)
+    if process.returncode:
         sys.exit(f"tdyn {arguments[0]} failed")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"command_seconds": round(time.perf_counter() - started, 1), "peak_gb": round(peak / 1e9, 2)}
 
 

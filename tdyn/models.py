@@ -22,6 +22,7 @@ from tdyn.loading import (
     reading,
     tokenizer_in,
 )
+from tdyn.products import use_faster_products
 from tdyn.series import Checkpoint
 from tdyn.subject import Subject
 from tdyn.weights import Inventory, refuse_repeats, take_inventory
@@ -69,6 +70,7 @@ class Models:
         checkpoint = self.checkpoints[index]
         self._refuse_other_shape(checkpoint)
         model = load_model(checkpoint, self._downloads).to(self._device)
+        use_faster_products(model)
         if index in self._next and (following := self.checkpoints[self._next.pop(index)]).on_hub:
             in_use = {each.snapshot.commit: each.size for each in (checkpoint, checkpoint.base) if each and each.on_hub}
             self._downloads.fetch_ahead(following.snapshot, following.needed_files, in_use)

@@ -17,6 +17,7 @@ from tdyn.loading import load_model
 from tdyn.models import Models
 from tdyn.precision import choose_precision
 from tdyn.probe import PADDING
+from tdyn.products import use_faster_products
 from tdyn.screen import indirect_effects, screen
 from tdyn.series import Checkpoint
 from tdyn.subject import Place, Subject
@@ -263,3 +264,13 @@ def test_a_faster_type_is_used_only_where_it_agrees(tmp_path, monkeypatch):
     projection.weight[:16] *= 10
     projection.bias[10:16] = 1000
     assert chosen() == "fp32"
+
+
+def test_faster_products_change_no_logit(tmp_path, monkeypatch):
+    monkeypatch.setattr("tdyn.products._LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD", "avx512_f": True})
+    model, _ = build("qwen2", GATED, tmp_path)
+    with torch.no_grad():
+        wanted = model(IDS).logits
+        use_faster_products(model)
+        torch.testing.assert_close(model(IDS).logits, wanted, atol=1e-4, rtol=1e-4)
