@@ -215,7 +215,7 @@ def _document(place: str, fields: dict[str, Any], probe: ProbeConfig, tokenizer:
     for key in (probe.domain_column or "domain").split("."):
         domain = _fields(domain).get(column_name(key)) if isinstance(domain, Mapping) else None
     label = None if domain is None else str(domain).strip() or None
-    if isinstance(value, str) and value.strip() and column in _LIST_COLUMNS and not _is_scalar(value):
+    if isinstance(value, str) and value.strip() and column in _LIST_COLUMNS and not probe.text_column:
         raise InputError(f"{place}: {column} is a list written out as text. Save it as JSON Lines or Parquet")
     if value is None or isinstance(value, str):
         return Document((value or "").encode(errors="replace").decode(), label)

@@ -20,7 +20,7 @@ _SPELLINGS = {
 _MEASURES = list(_SPELLINGS)
 _PERCENT = re.compile(r"\s*[(\[]?%[)\]]?$")
 _SHARE_TOLERANCE = 0.02
-_COURSE_ROWS = 200
+_COURSE_ROWS, _LEAST_BATCHES_MISSED = 200, 10
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Exposure:
 
     def course(self, checkpoints: Sequence[int]) -> pd.DataFrame:
         """By step, up to the last checkpoint: the mean learning rate and shares since the row before."""
-        steps = np.union1d(np.linspace(0, checkpoints[-1], _COURSE_ROWS + 1).astype(int), checkpoints)
+        shares, last = self.table.set_index("step")[self.domains], checkpoints[-1]
+        changes = [step for name in shares for step, _ in mix_changes(shares[name]) if step < last]
+        steps = np.union1d(np.linspace(0, last, _COURSE_ROWS + 1).astype(int), [*checkpoints, *changes])
         ends, widths = np.r_[0, self.table["step"]], np.diff(self.table["step"], prepend=0)
         rates = self.table.drop(columns=["step", "tokens"], errors="ignore")
         sums = {name: np.interp(steps, ends, np.r_[0, (widths * rates[name]).cumsum()]) for name in rates}
@@ -124,6 +126,19 @@ class Exposure:
         amounts = amounts * share
         beyond = np.maximum(np.asarray(steps) - ends[-1], 0) * amounts[-1] / (ends[-1] - ends[-2])
         return np.interp(steps, ends, np.concatenate([[0], amounts.cumsum()])) + beyond
+
+
+def mix_changes(share: pd.Series) -> list[tuple[int, bool]]:
+    """The steps after which a domain joins the mix (true) or leaves it, from its share by step.
+
+    A rare domain is missing from some batches by chance, so an absence must be long for its share.
+    """
+    ends, absent = np.r_[0, share.index], (share == 0).to_numpy()
+    if absent.all():
+        return []
+    runs = ends[np.flatnonzero(np.diff(absent, prepend=False, append=False))].reshape(-1, 2)
+    long = runs[runs[:, 1] - runs[:, 0] > _LEAST_BATCHES_MISSED / share[~absent].median()]
+    return [(int(step), bool(joins)) for run in long for joins, step in enumerate(run) if 0 < step < ends[-1]]
 
 
 def read_exposure(path: Path) -> Exposure:

@@ -1,8 +1,11 @@
 """Recording exposure while a Hugging Face Trainer runs."""
 
+import shutil
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pandas as pd
 import torch
@@ -13,6 +16,8 @@ from tdyn.schedules import RECORDED_NAME
 from tdyn.store import write_text
 
 _STEPS_PER_ROW = 10
+_HOOKS: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
+"""A model keeps its hook for evaluation after training, until another Trainer takes it."""
 
 
 class ExposureCallback(TrainerCallback):
@@ -27,7 +32,6 @@ class ExposureCallback(TrainerCallback):
         self._columns = ["step", "tokens", "learning_rate", *self._domains]
         if len({name.lower() for name in self._columns}) < len(self._columns):
             raise InputError(f"each domain needs a name of its own, other than {', '.join(self._columns[:3])}")
-        self._hook: Any = None
         self._counts: list[torch.Tensor] = []
         self._rates: list[float] = []
         self._tokens = 0
@@ -35,9 +39,9 @@ class ExposureCallback(TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         if self._domains and args.remove_unused_columns:
             raise InputError(f"set `remove_unused_columns=False`, or the Trainer drops the column {self._column!r}")
-        if self._hook:
-            self._hook.remove()
-        self._hook = model.register_forward_pre_hook(self._count, with_kwargs=True)
+        if model in _HOOKS:
+            _HOOKS[model].remove()
+        _HOOKS[model] = model.register_forward_pre_hook(self._count, with_kwargs=True)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self.on_init_end(args, state, control, model)  # the model may be new, or the callback added late
@@ -45,14 +49,17 @@ class ExposureCallback(TrainerCallback):
         if not args.should_save:
             return
         path, earlier = self._path(args), pd.DataFrame(columns=self._columns)
+        recorded = pd.read_csv(path) if path.is_file() else earlier
         if state.global_step:
-            earlier = pd.read_csv(path) if path.is_file() else earlier
-            earlier = earlier[earlier["step"] <= state.global_step]
+            earlier = recorded[recorded["step"] <= state.global_step]
             if list(earlier) != self._columns or state.global_step not in earlier["step"].to_numpy():
                 raise InputError(
                     f"training resumes at step {state.global_step}, but {path} has no such row of these domains"
                 )
             self._tokens = int(earlier["tokens"].iloc[-1])
+        if len(earlier) < len(recorded):
+            copies = (path.with_suffix(f".{number}.csv") for number in count(1))
+            shutil.copy(path, next(each for each in copies if not each.exists()))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, earlier.to_csv(index=False, lineterminator="\n"))
 
@@ -94,6 +101,8 @@ class ExposureCallback(TrainerCallback):
                     state.global_step, self._tokens, sum(self._rates) / len(self._rates), *shares, sep=",", file=table
                 )
         self._counts, self._rates = [], []
+
+    on_save = on_epoch_end
 
     def _path(self, args: Any) -> Path:
         return Path(args.output_dir) / RECORDED_NAME

@@ -35,7 +35,7 @@ def trace_series(source: Activations, config: Config, schedule: Schedule, store:
 
     with store.writing("lineage", inputs) as folder:
         first, second = trace(load_code(Run(store.folder).code)), None
-        if config.lineage.second_seed:
+        if config.lineage.second_seed and not config.features_of:  # it would be of another series than the first
             clock = torch.from_numpy(schedule.as_of(len(source.steps)).clock(source.steps))
             second = trace(
                 learn_code(source, surveys, source.folds, clock, settings, config.seed + 1, source.workspace)

@@ -10,7 +10,7 @@ from crosscoders import InputError
 from tdyn.config import SeriesConfig
 from tdyn.progress import note_left_out
 
-_NUMBER = r"(?P<step>\d+(?:\.\d+(?=[kmb]))?)(?P<unit>[kmb]?)(?![a-z\d]|\.\d)"
+_NUMBER = r"(?P<step>\d+(?:\.\d+(?=[kmb]))?)(?P<unit>k|(?-i:[MB])|)(?![a-z\d]|\.\d)"
 _STEP = rf"(?:checkpoint|ckpt|(?:global_?)?steps?|iter(?:ation)?)[-_=]?{_NUMBER}"
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _USUAL = re.compile(

@@ -56,6 +56,10 @@ class Pipeline:
         """With `distributed`, the processes that `torchrun` started share the work, and must make the same calls."""
         self.config = config if isinstance(config, Config) else load_config(config)
         self._store, self._team = Store(out), Team.of_torchrun() if distributed else ALONE
+        if self.config.features_of == self._store.folder:
+            raise InputError(
+                f"features_of names {self._store.folder}, which is the folder to be written: choose another"
+            )
         self._progress, self._speaks = ConsoleProgress(), progress and self._team.leads
         device = torch.device(self.config.device or default_device())
         if device.type == "cuda" and self._team.size > 1:
@@ -264,9 +268,14 @@ class Pipeline:
             raise InputError(f"there is no step {step!r}: the series has {', '.join(map(str, steps))}")
         return steps.index(steps[-1] if step is None else step)
 
-    def _need_fit(self) -> None:
+    def _need_fit(self, may_replace: bool = False) -> None:
         """Without writing the summary and the report anew, if the fit is there."""
         inputs = fit_inputs(self.source, self.config, self._schedule, self._store)
+        if self._store.record("fit") and not self._store.made_from("fit", inputs) and not may_replace:
+            raise InputError(
+                f"the fit in {self._store.folder} is of another config, series or version of tdyn. To replace it, "
+                "which numbers the features anew, call `fit()` first"
+            )
         done = self._fitted and [record["inputs"] for record in self._store.current("fit").values()] == [inputs]
         if not self._team.leaders(done):
             self.fit()
@@ -282,7 +291,7 @@ class Pipeline:
         chosen = make_task(wanted, self.config, source)
         index = self._index_of(step)
         reserved = [document for each in (*self._tasks, chosen) for document in each.documents]
-        self._need_fit()
+        self._need_fit(may_replace=True)
         with self._locked():
             dictionary = checkpoint_dictionary(source, self._open(), index, reserved)
         with source.subject(index) as subject:

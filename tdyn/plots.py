@@ -213,7 +213,7 @@ def component_effects(run: Run, task: str, count: int = 6) -> go.Figure:
 
 
 def _next_checkpoint(run: Run) -> pd.DataFrame:
-    return run.predictions.query("horizon == 1") if run.has("backtest") else run.outcomes
+    return run.outcomes if len(run.outcomes) and not run.has("backtest") else run.predictions.query("horizon == 1")
 
 
 def _diagonal(end: float) -> go.Scatter:

@@ -84,7 +84,10 @@ def tokenize_whole(documents: list[Document], tokenizer: Any, context: int) -> p
     if not windows:
         raise InputError("there is no text to encode")
     longest = len(prefix) + max(len(window.ids) for window in windows)
-    return _tabulate(windows, np.full(len(windows), HELD_OUT), documents, tokenizer, longest)
+    table = _tabulate(windows, np.full(len(windows), HELD_OUT), documents, tokenizer, longest)
+    if (table["fold"] == EXCLUDED).all():
+        raise InputError("there is no text to encode but first tokens and special ones, which have no code")
+    return table
 
 
 def _tabulate(

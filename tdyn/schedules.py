@@ -31,15 +31,18 @@ class Schedule:
     """What is known of the training, as of any checkpoint."""
 
     def __init__(self, given: Exposure | None, checkpoints: Sequence[Checkpoint]) -> None:
-        self._checkpoints, self._given = checkpoints, given or _recorded(checkpoints[0]) or _published(checkpoints[0])
+        self._checkpoints, self._given = checkpoints, given or _published(checkpoints[0])
+        self._recorded = None if self._given else _recorded(checkpoints[0])
 
     def as_of(self, count: int) -> Exposure:
-        """With the first `count` checkpoints written. A later Trainer state could tell of the future's losses."""
+        """With the first `count` checkpoints written. A later record of training could tell of the future's losses."""
         last = self._checkpoints[count - 1]
         if self._given:
             if last.step > (end := self._given.table["step"].iloc[-1]):
                 raise InputError(f"{self._given.origin} ends at step {end:g}, before checkpoint {last.step}")
             return self._given
+        if self._recorded and len(past := self._recorded.table.query("step <= @last.step")):
+            return Exposure(past, RECORDED_NAME)
         state = _state_file(last)
         return (_read_trainer_state(state, last.step) if state else None) or Exposure.of_steps_alone()
 
@@ -48,6 +51,8 @@ class Schedule:
         checkpoint = self._checkpoints[index]
         if self._given:
             return self._given.at(checkpoint.step)
+        if self._recorded:
+            return self.as_of(index + 1).at(checkpoint.step)
         state = _state_file(checkpoint)
         return digest_files([state]) if state else Exposure.of_steps_alone().at(checkpoint.step)
 

@@ -57,8 +57,6 @@ def lent_settings(lender: Path, source: Activations) -> dict[str, Any]:
 
 
 def borrow_shared_code(lender: Path, source: Activations, surveys: list[Survey], store: Store) -> None:
-    if lender.resolve() == store.folder:
-        raise InputError(f"features_of names {lender}, which is the folder being written: choose another `--out`")
     origin = Store(lender).identity("code") | Store(lender).identity("fit")
     inputs = source.inputs(range(len(surveys))) | {"learning": digest([origin["code"] or origin["fit"], source.steps])}
     if not store.reuse("code", inputs):

@@ -110,11 +110,13 @@ class Store:
 
     def reuse(self, name: str, inputs: Mapping[str, str], any_version: bool = False) -> bool:
         """Whether the piece was already made from these inputs. If so, it becomes current."""
+        if found := self.made_from(name, inputs, any_version):
+            self._declare(inputs)
+        return found
+
+    def made_from(self, name: str, inputs: Mapping[str, str], any_version: bool = False) -> bool:
         record = self.record(name)
-        if record is None or record["inputs"] != inputs or not (any_version or record["tdyn"] == version("tdyn")):
-            return False
-        self._declare(inputs)
-        return True
+        return record is not None and record["inputs"] == inputs and (any_version or record["tdyn"] == version("tdyn"))
 
     @contextmanager
     def writing(self, name: str, inputs: Mapping[str, str]) -> Iterator[Path]:

@@ -18,7 +18,7 @@ from tdyn.digest import digest, digest_files
 from tdyn.documents import read_documents
 from tdyn.examples import Examples, Function, LogProbabilities, against_random_tokens, next_token_loss
 from tdyn.pairs import pair_examples, read_pairs
-from tdyn.probe import by_sequence, context_length, tokenize_probe
+from tdyn.probe import by_sequence, context_length, is_usable, tokenize_probe
 from tdyn.sources import ModelActivations
 from tdyn.task_config import TaskConfig
 
@@ -88,7 +88,8 @@ def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Tas
     most = len(ranked) if task.path else len(ranked) // 2
     size = min(max(config.intervene.tokens // context_length(table), _LEAST_EXAMPLES), most // 2)
     end = min(4 * size, most)
-    ids, editable = by_sequence(table, "token_id"), by_sequence(table, "fold") != EXCLUDED
+    ids = by_sequence(table, "token_id")
+    editable = torch.from_numpy(is_usable(ids.numpy(), source.tokenizer))
     function = None if task.metric in ("loss", "logit") else _load_function(task.metric)
 
     def examples(chosen: pd.DataFrame, seed: int) -> Examples:

@@ -62,7 +62,9 @@ def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
         tracked.config.update(config.model_dump(mode="json"), allow_val_change=True)
         log_curves(tracked, run)
         tables = dict(_tables(run, summary))
-        tracked.log({name: wandb.Table(dataframe=_as_plain(table[:MOST_ROWS])) for name, table in tables.items()})
+        tracked.log(
+            {f"tables/{name}": wandb.Table(dataframe=_as_plain(table[:MOST_ROWS])) for name, table in tables.items()}
+        )
         tracked.summary.update(summary | {"table_rows": {name: len(table) for name, table in tables.items()}})
         artifact = wandb.Artifact(f"report-{identity}", "report")
         for name in "report.html", "summary.json":

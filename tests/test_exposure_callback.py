@@ -1,8 +1,10 @@
 import pandas as pd
 import pytest
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from tdyn import ExposureCallback, InputError
+from tdyn.schedules import Schedule
+from tdyn.series import find_series
 from tests.conftest import pipeline
 
 
@@ -40,6 +42,7 @@ def test_tokens_rates_and_mix_are_recorded_and_found(toy, tmp_path):
     run = pipeline(toy, tmp_path / "out", f"series={tmp_path}", "tokenizer=.", "exposure=").fit()
     assert run.about["exposure_source"] == "tdyn-exposure.csv"
     assert run.exposure["sums"][[12, 13]].tolist() == [0, 1]
+    assert Schedule(None, find_series(str(tmp_path))).as_of(1).table["step"].max() == 12
 
 
 def test_a_mix_that_cannot_be_recorded_is_refused(toy, tmp_path):
@@ -47,3 +50,18 @@ def test_a_mix_that_cannot_be_recorded_is_refused(toy, tmp_path):
         trainer(toy, tmp_path, remove_unused_columns=True)
     with pytest.raises(InputError, match="needs a 'domain' from 0 to 0"):
         trainer(toy, tmp_path, domains=["grammar"]).train()
+
+
+def test_a_second_training_of_one_model_keeps_the_first_record_and_has_a_row_for_every_save(toy, tmp_path):
+    class SavesAtThree(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_save |= state.global_step == 3
+
+    first, second = trainer(toy, tmp_path), trainer(toy, tmp_path, max_steps=4)
+    first.train()
+    before = (tmp_path / "tdyn-exposure.csv").read_text()
+    callbacks = [ExposureCallback(["grammar", "sums"]), SavesAtThree()]
+    data = {"train_dataset": second.train_dataset, "eval_dataset": second.eval_dataset}
+    Trainer(first.model, second.args, callbacks=callbacks, **data).train()
+    assert (tmp_path / "tdyn-exposure.1.csv").read_text() == before
+    assert pd.read_csv(tmp_path / "tdyn-exposure.csv")["step"].tolist() == [3, 4]

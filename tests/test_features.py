@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tdyn import InputError
+from tdyn import InputError, open_run
 from tests.conftest import pipeline, redone
 
 
@@ -31,9 +31,17 @@ def test_the_probes_own_text_is_encoded_as_the_fit_encoded_it(toy, finished, out
 def test_long_and_empty_texts_are_encoded_whole(toy, out):
     tokens = pipeline(toy, out).encode(["", "7 + 5 = 2 ; " * 6]).tokens
     assert (set(tokens["document"]), len(tokens)) == ({1}, 36 - 3)
-    for bad, message in ([""], "no text"), ([3], "a list of strings"):
+    for bad, message in ([""], "no text"), ("7", "no text"), ([3], "a list of strings"):
         with pytest.raises(InputError, match=message):
             pipeline(toy, out).encode(bad)
+
+
+def test_using_a_fit_never_replaces_it(toy, out):
+    with pytest.raises(InputError, match="another config, series or version"):
+        pipeline(toy, out, "series={path: ., count: 3}").encode("7 + 5")
+    with pytest.raises(InputError, match="the folder to be written"):
+        pipeline(toy, out).track([toy / "checkpoint-90"], out)
+    assert open_run(out).has("intervene")
 
 
 def test_features_are_tracked_through_another_series(toy, finished, out, tmp_path):

@@ -2,7 +2,8 @@ import pandas as pd
 import pytest
 
 from tdyn.domains import domain_features
-from tdyn.findings.arrivals import mix_changes, sudden_falls
+from tdyn.exposure import Exposure, mix_changes
+from tdyn.findings.arrivals import sudden_falls
 from tdyn.findings.use import describe_head
 from tdyn.usage import component_onsets
 
@@ -20,7 +21,7 @@ from tdyn.usage import component_onsets
 def test_an_onset_is_claimed_only_where_the_head_was_captured(effects, wholes, ending):
     coverage = pd.DataFrame({"step": range(3), "component": "L1.H0", "effect": effects, "whole": wholes})
     onsets = component_onsets(coverage.assign(task="loss", coverage=coverage["effect"] / coverage["whole"]))
-    assert describe_head(onsets.iloc[0], pd.Index(coverage["step"])).endswith(ending + ".")
+    assert describe_head(onsets.iloc[0], pd.Index(coverage["step"]), False).endswith(ending + ".")
 
 
 def test_a_slight_lean_to_one_of_two_domains_does_not_count():
@@ -34,12 +35,18 @@ def test_a_slight_lean_to_one_of_two_domains_does_not_count():
         ([0, 0, 0, 1, 1, 1], [(300, True)]),
         ([0, 0, 1, 1, 0, 0], [(200, True), (400, False)]),
         ([0, 0.01, 0, 0, 0.01, 0], []),
+        ([1, 1, 0, 0, 1, 1], [(200, False), (400, True)]),
         ([1] * 6, []),
         ([0] * 6, []),
     ],
 )
 def test_a_rare_domain_is_not_said_to_come_and_go(shares, changes):
     assert mix_changes(pd.Series(shares, range(100, 700, 100))) == changes
+
+
+def test_a_change_of_mix_keeps_its_step_in_a_long_run():
+    table = pd.DataFrame({"step": [2001, 100_003, 143_000], "a": [1, 0.5, 1], "b": [0, 0.5, 0]})
+    assert mix_changes(Exposure(table).course([0, 143_000])["b"]) == [(2001, True), (100_003, False)]
 
 
 def test_a_fall_is_sudden_only_if_it_is_new_and_the_tasks_own():

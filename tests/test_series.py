@@ -36,6 +36,7 @@ MATRIX = "gpt_neox.layers.0.mlp.dense_h_to_4h.weight"
         (["global_step10000", "global_step2000"], [], [2000, 10000]),
         (["ckpt_010", "ckpt_000", "iter_0000002", "Step_3k"], [], [0, 2, 10, 3000]),
         (["step-500M", "step-1B", "step-1.5k", "step-2000"], [], [1500, 2000, 5 * 10**8, 10**9]),
+        (["checkpoint-500", "checkpoint-500b"], [], [500]),
         (["step1k_hf", "step20_hf", "step3x_hf"], [], [20, 1000]),
         (["epoch=0-step=500", "epoch=1-step=1000"], [], [500, 1000]),
         (["gpt2-step-20-hf", "gpt2-step-3-hf"], [], [3, 20]),

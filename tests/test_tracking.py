@@ -69,7 +69,9 @@ def test_an_analysis_is_one_run_with_its_config_tables_and_report(toy, out, monk
     assert config["lineage"] == {"second_seed": False}
     artifacts = {each.artifact.type: each.artifact for each in records if each.HasField("artifact")}
     assert {entry.path for entry in artifacts["report"].manifest.contents} == {"report.html", "summary.json"}
-    tables = {path.name.split("_")[0]: json.loads(path.read_bytes()) for path in log.parent.glob("files/media/table/*")}
+    tables = {
+        path.name.split("_")[0]: json.loads(path.read_bytes()) for path in log.parent.glob("files/media/table/tables/*")
+    }
     assert set(tables) == {"findings", "features", "events", "effects", "coverage", "backtest"}
     assert max(len(table["data"]) for table in tables.values()) == 20
     assert all(row[-1].startswith("[") for row in tables["features"]["data"])

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tdyn.domains import domain_features
+from tdyn.exposure import mix_changes
 from tdyn.findings.finding import Finding, counted
 from tdyn.findings.presence import LEAST_FEATURES, edges_by_domain
 from tdyn.results import Run
@@ -32,20 +33,6 @@ def describe_arrivals(run: Run) -> list[Finding]:
             )
             changes.append(Finding.shown_in("use", text, task=task))
     return [each.leads(place < _LEADING) for place, each in enumerate(changes)]
-
-
-def mix_changes(share: pd.Series) -> list[tuple[int, bool]]:
-    """The step after which it first joins, and that after which it leaves for good.
-
-    A rare domain is missing from some batches by chance, so the gap must be longer than any while it is in the mix.
-    """
-    present = np.flatnonzero(share > 0)
-    if not len(present):
-        return []
-    ends = np.r_[0, share.index]
-    chance = _SUDDEN_FACTOR * max(np.max(ends[present[1:]] - ends[present[:-1] + 1], initial=0), 0.005 * ends[-1])
-    start, stop = int(ends[present[0]]), int(ends[present[-1] + 1])
-    return [(start, True)] * bool(start > chance) + [(stop, False)] * bool(ends[-1] - stop > chance)
 
 
 def sudden_falls(losses: pd.DataFrame) -> list[tuple[str, int, int]]:

@@ -14,7 +14,8 @@ def describe_heads(run: Run) -> list[Finding]:
     found: list[Finding] = []
     heads = run.onsets[run.onsets["component"].str.contains(".H", regex=False) & run.onsets["coverage"].notna()]
     for _, head in heads.sort_values("whole", ascending=False).drop_duplicates("task").iterrows():
-        text, step = describe_head(head, steps), steps[-1] if pd.isna(head["onset"]) else head["onset"]
+        of_pairs = run.losses["accuracy"][run.losses["task"] == head["task"]].notna().any()
+        text, step = describe_head(head, steps, of_pairs), steps[-1] if pd.isna(head["onset"]) else head["onset"]
         if run.has("lineage") and pd.notna(head["onset"]):
             text += _describe_births_in(run, head["component"], steps, steps.get_loc(step))
         finding = Finding.shown_in("use", text, task=head["task"], component=head["component"], step=step)
@@ -23,11 +24,11 @@ def describe_heads(run: Run) -> list[Finding]:
     return found
 
 
-def describe_head(head: pd.Series, steps: pd.Index) -> str:
+def describe_head(head: pd.Series, steps: pd.Index, of_pairs: bool) -> str:
     """From its row of `onsets`."""
     sentence = (
-        f"{head['component']} matters most for {head['task']}, of the heads ablated: without it, that rises by "
-        f"{head['whole']:.3g} at step {steps[-1]}."
+        f"{head['component']} matters most for {head['task']}, of the heads with a clear effect: without it, "
+        f"{'the margin falls' if of_pairs else 'the loss rises'} by {head['whole']:.3g} at step {steps[-1]}."
     )
     if not head["captured"]:
         return sentence + " The dictionary does not capture it."

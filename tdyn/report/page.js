@@ -211,10 +211,9 @@
       chosen = null;
     }
     if (asked.has("step")) byId("step").value = steps.findIndex((step) => step >= Number(asked.get("step")));
-    if (tasks.includes(asked.get("task"))) {
-      byId("task").value = asked.get("task");
-      byId("measure").value = `Ablation: ${asked.get("task")}`;
-    }
+    const task = asked.get("task"), measure = `Ablation: ${task}`;
+    if (tasks.includes(task)) byId("task").value = task;
+    if (measure in grid.measures) byId("measure").value = measure;
     const feature = Number(asked.get("feature") ?? NaN);
     await refresh(feature in features.rate ? feature : undefined);
     byId(section)?.scrollIntoView();
