@@ -33,7 +33,9 @@ def workplace(toy, tmp_path_factory):
     for path in toy.glob("tokenizer*"):
         shutil.copy(path, folder / "my-run")
     shutil.copytree(folder / "my-run", folder / "other-run")
-    small = tdyn.load_config(toy / "tdyn.yaml", SMALL).model_dump(mode="json", exclude_unset=True, exclude={"exposure"})
+    small = tdyn.load_config(toy / "tdyn.yaml", [*SMALL, "forecast.steps=[2200, 2400]"]).model_dump(
+        mode="json", exclude_unset=True, exclude={"exposure"}
+    )
     (folder / "config.yaml").write_text(yaml.safe_dump(small | {"series": "my-run"}))
     tdyn.Pipeline(folder / "config.yaml", folder / "results", progress=False).run()
     return folder

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
+from crosscoders.team import ALONE
 from tdyn import brier_skill, open_run
 from tdyn.backtest import backtest_series
 from tdyn.findings import findings
@@ -84,7 +85,7 @@ def test_a_forecast_with_a_fixed_cutoff_is_scored_by_the_next_call(series, tmp_p
 def test_a_forecast_is_not_scored_against_another_series(cause, series, tmp_path, capsys):
     pipeline(series, tmp_path / "out", "forecast.until=90").forecast()
     if "checkpoint" in cause:
-        shutil.copy(series / "checkpoint-30" / "model.safetensors", series / "checkpoint-90")
+        shutil.copy(series / "checkpoint-60" / "model.safetensors", series / "checkpoint-90")
     if "place" in cause:
         set_aside(series, 30, 60, 90)
         series = series.rename(tmp_path / "elsewhere")
@@ -137,11 +138,11 @@ def test_a_later_start_leaves_out_earlier_cutoffs_but_for_early_to_late(toy, bac
 
 def test_a_cutoff_reads_a_bounded_number_of_checkpoints(tmp_path, monkeypatch):
     config = ToyConfig(steps=30, save_every=1, width=16, heads=2, layers=1, context=16, probe_documents=40)
-    series, read, whole = train_toy(config, tmp_path / "s", progress=False).parent, set(), ModelActivations.read
+    series, read, whole = train_toy(config, tmp_path / "s", progress=False).parent, set(), ModelActivations.read_offsets
     job = pipeline(series, tmp_path / "out", "dictionary.anchors=3")
     job.fit()
-    monkeypatch.setattr(ModelActivations, "read", lambda *given: read.add(given[1]) or whole(*given))
-    backtest_series(job._study, [29])
+    monkeypatch.setattr(ModelActivations, "read_offsets", lambda *given: read.add(given[1]) or whole(*given))
+    backtest_series(job._study, [29], ALONE)
     assert 10 < len(read) <= 10 + 3 + 1
 
 
