@@ -75,7 +75,8 @@ def timeline(run: Run) -> go.Figure:
     at, mix = np.interp(course.index, steps, range(len(steps))), course.drop(columns="learning_rate", errors="ignore")
     counts = events_by_step(run) if run.has("lineage") else pd.DataFrame()
     hover = {"hovertemplate": "step %{customdata}: %{y:.3~g}"}
-    line = {"x": at, "customdata": course.index, "mode": "lines", **hover}
+    areas = {"x": at, "customdata": course.index, "stackgroup": "mix", "line_shape": "vh", "line_width": 0, **hover}
+    line = {"x": (at[1:] + at[:-1]) / 2, "customdata": course.index[1:], "line_color": "#333", **hover}
     rows = {
         "features": [
             go.Bar(y=counts[kind], name=kind, marker_color=colour, customdata=steps, **hover)
@@ -83,19 +84,11 @@ def timeline(run: Run) -> go.Figure:
             if kind in counts
         ],
         "data mix": [
-            go.Scatter(
-                y=mix[name],
-                name=escape(name),
-                stackgroup="mix",
-                line_shape="vh",
-                line_color=colour,
-                line_width=0,
-                **line,
-            )
+            go.Scatter(y=mix[name], name=escape(name), mode="lines", line_color=colour, **areas)
             for name, colour in zip(mix, np.resize(_COLOURS, mix.shape[1]), strict=True)
         ],
         "learning rate": [
-            go.Scatter(y=course[name], name="learning rate", line_color="#333", showlegend=False, **line)
+            go.Scatter(y=course[name].iloc[1:], name="learning rate", mode="lines", showlegend=False, **line)
             for name in course.columns.difference(mix.columns)
         ],
     }

@@ -58,3 +58,15 @@ def test_format_1_of_the_second_release_opens_whole_and_is_reported(tmp_path):
     assert run.case_scores.empty
     write_report(run, now)
     assert "Backtest" in (run.folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_format_2_opens_whole_and_is_reported(tmp_path):
+    run = open_run(shutil.copytree(DATA / "format-2", tmp_path / "run"))
+    then, now = json.loads((run.folder / "summary.json").read_text()), summarise(run)
+    assert all(now[key] == pytest.approx(then[key]) for key in ("fvu", "active", "events", "verdicts", "seconds"))
+    assert list(run.scores["brier"]) == pytest.approx([row["brier"] for row in then["scores"]])
+    assert (run.directions(60, "L0.H1").any(1) == run.mask.sel(step=60, component="L0.H1")).all()
+    assert run.promoted["feature"].nunique() == run.mask[-1].any("component").sum()
+    assert (run.exposure["sums"][[30, 31]].tolist(), run.training["step"][0]) == ([0, 0.5], 1)
+    write_report(run, now)
+    assert "Backtest" in (run.folder / "report.html").read_text(encoding="utf-8")

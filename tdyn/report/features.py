@@ -13,7 +13,7 @@ from tdyn.report.packing import pack_json
 from tdyn.results import Run
 
 SHARD = 128
-_BEFORE, _AFTER, _SHADES = 10, 4, 9
+_BEFORE, _AFTER, _SHADES, _SPARE = 10, 4, 9, 4
 _LEVELS_PER_OCTAVE = 3
 _SHARDS_TRIED, _MARGIN = 4, 1.15
 _WHOLE_FEATURE_KINDS = ["birth", "split", "merge", "death"]
@@ -140,14 +140,19 @@ class FeatureData:
         return pack_json(rows)
 
     def _contexts(self, feature: int, count: int) -> list[Any]:
-        """Each has the peak's value, the tokens, and a digit for the feature's value on each."""
-        (peaks, values), text, context = self._run.code.strongest(feature, count), self._run.code.text, self._context
+        """Each has the peak's value, the tokens, and a digit for the feature's value on each. None repeats."""
+        (peaks, values), text, context = (
+            self._run.code.strongest(feature, _SPARE * count),
+            self._run.code.text,
+            self._context,
+        )
         if text is None or not len(peaks):
             return []
         rows = peaks[:, None] + np.arange(-_BEFORE, _AFTER + 1)
         inside = rows // context == (peaks // context)[:, None]
         shades = np.ceil(self._run.code.values_at(rows, feature) / values[0] * _SHADES).clip(0, _SHADES).astype(int)
-        return [
-            [float(f"{value:.3g}"), text[row[kept]].tolist(), "".join(map(str, shade[kept].tolist()))]
-            for value, row, kept, shade in zip(values, rows, inside, shades, strict=True)
-        ]
+        found: dict[tuple[str, ...], Any] = {}
+        for value, row, kept, shade in zip(values, rows, inside, shades, strict=True):
+            if len(found) < count and (tokens := tuple(text[row[kept]])) not in found:
+                found[tokens] = [float(f"{value:.3g}"), tokens, "".join(map(str, shade[kept].tolist()))]
+        return list(found.values())
