@@ -5,12 +5,11 @@ python benchmarks/extraction.py CONFIG --out NEW_DIR [--set a.b=value]
 Both load each checkpoint. TransformerLens runs at its fastest batch size, and its activations are then dropped.
 """
 
-import argparse
 import json
 import time
-from pathlib import Path
 
 import torch
+from timing import job_parser
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import AutoModelForCausalLM
 
@@ -47,10 +46,7 @@ def lens_seconds(source: ModelActivations) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config")
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--set", action="append", default=[])
+    parser = job_parser(__doc__)
     given, figures = parser.parse_args(), {}
     given.out.mkdir(parents=True)
     for name, more in ("without_cache", ["budget.disk=0"]), ("with_cache", []):

@@ -3,14 +3,12 @@
 python benchmarks/fit_speed.py CONFIG --out NEW_DIR [--set a.b=value]
 """
 
-import argparse
 import json
 import sys
 import time
-from pathlib import Path
 
 import torch
-from timing import timed_command
+from timing import job_parser, timed_command
 from transformers import AutoModel
 
 from tdyn import Pipeline, load_config
@@ -44,10 +42,7 @@ def bare_forward_seconds(pipeline: Pipeline) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config")
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--set", action="append", default=[])
+    parser = job_parser(__doc__)
     arguments = parser.parse_args()
     if arguments.out.exists():
         parser.error("--out must be new, or finished work would be reused")

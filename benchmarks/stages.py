@@ -3,24 +3,19 @@
 python benchmarks/stages.py CONFIG --out NEW_DIR [--through python] [--stages fit lineage] [--set a.b=value]
 """
 
-import argparse
 import json
 import time
-from pathlib import Path
 
-from timing import overrides, timed_command
+from timing import job_parser, overrides, timed_command
 
 STAGES = ["check", "extract", "fit", "lineage", "intervene", "forecast", "report", "run"]
 """After the others, `run` has only its few cutoffs of the backtest left to do."""
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config")
-    parser.add_argument("--out", type=Path, required=True)
+    parser = job_parser(__doc__)
     parser.add_argument("--through", choices=["cli", "python"], default="cli")
     parser.add_argument("--stages", nargs="+", default=STAGES)
-    parser.add_argument("--set", action="append", default=[])
     given = parser.parse_args()
     if given.through == "python":
         from tdyn import Pipeline, load_config

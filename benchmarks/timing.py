@@ -1,11 +1,22 @@
-"""Running a tdyn command, for the other benchmarks."""
+"""Reading a job from the command line and running it, for the other benchmarks."""
 
+import argparse
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+
+def job_parser(description: str) -> argparse.ArgumentParser:
+    """CONFIG --out DIR [--set a.b=value], as tdyn's own commands take them."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("config")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--set", action="append", default=[])
+    return parser
 
 
 def timed_command(*arguments: object) -> dict[str, float]:

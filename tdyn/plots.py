@@ -165,8 +165,7 @@ def fvu_by_step(run: Run) -> go.Figure:
 
 
 def fvu_by_component(run: Run) -> go.Figure:
-    sums = run.held_out
-    return _by_component(sums["error"] / sums["variance"].where(sums["variance"] > 0), "Held-out FVU by component")
+    return _by_component(run.fvu_by_component, "Held-out FVU by component")
 
 
 def firing_rates(run: Run) -> go.Figure:

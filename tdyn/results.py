@@ -76,6 +76,12 @@ class Run(ForecastResults):
         return pd.DataFrame({"fvu": sums["error"], "fvu_masked": sums["masked_error"]}).div(sums["variance"], axis=0)
 
     @property
+    def fvu_by_component(self) -> xr.DataArray:
+        """(step, component), and NaN where a component never varies."""
+        sums = self.held_out
+        return sums["error"] / sums["variance"].where(sums["variance"] > 0)
+
+    @property
     def unidentified(self) -> pd.DataFrame:
         """Features whose edges the data cannot settle. Fits from before tdyn 0.3 list none."""
         rows = [(each["kind"], tuple(each["features"])) for each in self.about.get("unidentified", [])]

@@ -1,8 +1,8 @@
 """Where activations come from: models run on the probe, or files made elsewhere."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
 from importlib.metadata import version
@@ -187,8 +187,8 @@ class ModelActivations(Activations):
     @contextmanager
     def extracting(self, checkpoint: int) -> Iterator[Extraction]:
         room = torch.empty(self.spans[0].stop, self.layout.width, device=self.workspace.device)
-        with self.subject(checkpoint) as subject, closing(self._run(subject, checkpoint, self.spans)) as packed:
-            chunks = (each.restored(room) for each in packed)
+        with self.subject(checkpoint) as subject:
+            chunks = (each.restored(room) for each in self._run(subject, checkpoint, self.spans))
             yield Extraction(chunks, subject.bases, self._precision(subject, checkpoint))
 
     def _precision(self, subject: Subject, checkpoint: int) -> str:
@@ -197,7 +197,7 @@ class ModelActivations(Activations):
             self._precisions[checkpoint] = choose_precision(subject, self.ids, usable, self.workspace)
         return self._precisions.get(checkpoint, "fp32")
 
-    def _run(self, subject: Subject, checkpoint: int, spans: Sequence[slice]) -> Generator[Offsets, None, None]:
+    def _run(self, subject: Subject, checkpoint: int, spans: Sequence[slice]) -> Iterator[Offsets]:
         entry, precision = self._entry(checkpoint), self._precision(subject, checkpoint)
         size = 2 * self.ids.numel() * self.layout.width
         cache = self._cache if self._cache and spans == self.spans and self._cache.admit(entry, size) else None

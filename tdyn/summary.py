@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import pandas as pd
-
 from tdyn.findings import linked_findings
 from tdyn.results import Run
+from tdyn.store import json_records
 
 
 def summarise(run: Run) -> dict[str, Any]:
@@ -31,18 +30,14 @@ def summarise(run: Run) -> dict[str, Any]:
         final = run.losses.drop_duplicates("task", keep="last").dropna(subset="recovered")
         summary["loss_recovered"] = final.set_index("task")["recovered"].to_dict()
     if run.has("forecast"):
-        summary |= {"forecast": run.forecast.attrs, "plans": _records(run.plan_comparison)}
+        summary |= {"forecast": run.forecast.attrs, "plans": json_records(run.plan_comparison)}
     if len(run.outcomes):
-        summary["outcome_scores"] = _records(run.outcome_scores)
+        summary["outcome_scores"] = json_records(run.outcome_scores)
     if run.has("backtest"):
         summary |= {
-            name: _records(getattr(run, name)) for name in ("scores", "case_scores", "input_gains", "novelty_scores")
+            name: json_records(getattr(run, name))
+            for name in ("scores", "case_scores", "input_gains", "novelty_scores")
         }
     found = linked_findings(run)
     summary |= {"findings": [each.text for each in found], "evidence": [each.link for each in found]}
     return summary | {"leading_findings": sum(each.leading for each in found), "seconds": run.seconds}
-
-
-def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """JSON has no NaN."""
-    return table.astype(object).where(table.notna(), None).to_dict("records")

@@ -56,21 +56,19 @@ def _maximise(start: Prior, setting: Setting, evidence: Tensor, grid: RateGrid) 
 
     # Most of the optimiser's steps change only numbers that leave one or both of these as they were.
     @lru_cache(2)
-    def table(shape: tuple[float, ...]) -> Table:
-        return model.table(evidence)
+    def table(shape: tuple[tuple[str, float], ...]) -> Table:
+        shaped = replace(start, dynamics=replace(start.dynamics, **dict(shape)))
+        return MaskModel(shaped, setting, grid).table(evidence)
 
     @lru_cache(4)
-    def pooled(shape: tuple[float, ...], concentrations: tuple[float, ...]) -> Table:
-        return model.pooled(table(shape))
-
-    model = MaskModel(start, setting, grid)
+    def pooled(shape: tuple[tuple[str, float], ...], concentration: tuple[tuple[str, float], ...]) -> Table:
+        return MaskModel(replace(start, concentration=dict(concentration) or None), setting, grid).pooled(table(shape))
 
     def loss(point: np.ndarray) -> float:
-        nonlocal model
-        model = MaskModel(unpack(point), setting, grid)
-        shape = tuple(getattr(model.prior.dynamics, name) for name in start.dynamics.SHAPING)
-        concentrations = tuple((model.prior.concentration or {}).values())
-        likelihood = float(model.log_likelihood_of(pooled(shape, concentrations)).mean())
+        prior = unpack(point)
+        shape = tuple((name, getattr(prior.dynamics, name)) for name in start.dynamics.SHAPING)
+        pool = pooled(shape, tuple((prior.concentration or {}).items()))
+        likelihood = float(MaskModel(prior, setting, grid).log_likelihood_of(pool).mean())
         # A constant as large as the evidence would swamp the optimiser's relative tolerance.
         return offset.setdefault("first", likelihood) - likelihood
 

@@ -13,7 +13,7 @@ from tdyn.report.features import SHARD, FeatureData
 from tdyn.report.packing import pack_json
 from tdyn.results import Run
 from tdyn.scoring import PLAN_PREFIX
-from tdyn.store import write_text
+from tdyn.store import json_records, write_text
 
 _MOST_BYTES = 24 * 10**6
 _MOST_EDGE_STEPS, _LEAST_STEPS = 10**8, 8
@@ -75,4 +75,4 @@ def _tables_of(run: Run, task: str) -> dict[str, list[dict[str, Any]]]:
     ]
     onsets = run.onsets[run.onsets["task"] == task]
     tables = {"edges": exact.nlargest(_EDGES_SHOWN, "effect"), "components": onsets.nlargest(_EDGES_SHOWN, "whole")}
-    return {name: table.astype(object).where(table.notna(), None).to_dict("records") for name, table in tables.items()}
+    return {name: json_records(table) for name, table in tables.items()}

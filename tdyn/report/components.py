@@ -15,23 +15,22 @@ def grid(run: Run, shown: list[int]) -> dict[str, Any]:
     """Each measure is [step, component]."""
     from tdyn.plots import births_by_step_and_component
 
-    sums = run.held_out
     measures: dict[str, pd.DataFrame] = {"Features held": run.mask.sum("feature").to_pandas()}
     if run.has("lineage"):
         measures["Births"] = births_by_step_and_component(run)
     for task, rows in run.coverage.groupby("task") if run.has("intervene") else ():
         whole = rows.pivot(index="step", columns="component", values="whole")
         measures[f"Ablation: {task}"] = whole.reindex(index=run.about["steps"], columns=run.layout.names)
-    measures["Held-out FVU"] = (sums["error"] / sums["variance"].where(sums["variance"] > 0)).to_pandas()
+    measures["Held-out FVU"] = run.fvu_by_component.to_pandas()
     values = {name: table.to_numpy(float)[shown].round(3).tolist() for name, table in measures.items()}
     return {"components": run.layout.names, "measures": values}
 
 
 def component_parts(run: Run, shown: list[int]) -> dict[str, str]:
     """For each, a bit for every feature that switches at each step, and its strongest features."""
-    parts, presence, strength = {}, run.presence.values, run.strength.values
-    for index in range(presence.shape[1]):
-        held = presence[shown, index] > 0.5
+    parts, mask, strength = {}, run.mask.values, run.strength.values
+    for index in range(mask.shape[1]):
+        held = mask[shown, index]
         parts[f"switches-{index}"] = pack_bytes(np.packbits(np.diff(held, axis=0, prepend=False), axis=1).tobytes())
         ranks = np.argsort(np.where(held, -strength[shown, index], np.inf), axis=1, kind="stable")
         parts[f"strongest-{index}"] = pack_json(ranks[:, :_RANKED].tolist())

@@ -11,6 +11,7 @@ from tdyn.domains import domain_features
 from tdyn.probe import context_length
 from tdyn.report.packing import pack_json
 from tdyn.results import Run
+from tdyn.store import json_records
 
 SHARD = 128
 _BEFORE, _AFTER, _SHADES, _SPARE = 10, 4, 9, 4
@@ -42,9 +43,8 @@ class FeatureData:
     def _grouped(self, table: pd.DataFrame, columns: list[str]) -> list[list[Any]]:
         """Each feature's rows, as lists."""
         groups: list[list[Any]] = [[] for _ in range(self._count)]
-        cells = table[columns].astype(object).where(table[columns].notna(), None)
-        for feature, row in zip(table["feature"], cells.to_numpy().tolist(), strict=True):
-            groups[feature].append(row)
+        for feature, row in zip(table["feature"], json_records(table[columns]), strict=True):
+            groups[feature].append(list(row.values()))
         return groups
 
     @cached_property
