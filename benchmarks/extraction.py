@@ -14,8 +14,8 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 from transformers import AutoModelForCausalLM
 
 from tdyn import Pipeline, load_config
-from tdyn.loading import quiet_transformers
-from tdyn.sources import ModelActivations
+from tdyn.model.activations import ModelActivations
+from tdyn.model.loading import quiet_transformers
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from timing import job_parser, timed_command
 from transformers import AutoModel
 
 from tdyn import Pipeline, load_config
-from tdyn.loading import quiet_transformers
+from tdyn.model.loading import quiet_transformers
 
 
 @torch.inference_mode()

@@ -13,16 +13,15 @@ from typing import Annotated
 import pandas as pd
 import torch
 import typer
+from planted_events import plant_events, score_events
 from safetensors.torch import load_file, save_file
 
 import crosscoders
-from crosscoders.folds import EXCLUDED, HELD_OUT
-from crosscoders.lineage import recurring
-from crosscoders.planted_events import plant_events, score_events
+from crosscoders.data.folds import EXCLUDED, HELD_OUT
+from crosscoders.lineage.tracing import recurring
 from tdyn import Config, Pipeline, load_config
-from tdyn.extract import extract
-from tdyn.shared_code import load_code
-from tdyn.store import Store
+from tdyn.run_folder.extract_files import StoredExtraction
+from tdyn.run_folder.store import Store
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 Out = Annotated[Path, typer.Option()]
@@ -68,13 +67,13 @@ def text(config: Path, out: Out) -> None:
     tokens = 2 * len(Pipeline(config, out).source.table)
     pipeline = Pipeline(load_config(config, [f"probe.tokens={tokens}"]), out)
     run, source = pipeline.fit(), pipeline.source
-    code, surveys = load_code(run.code), extract(source, Store(out), len(source.steps))
+    code, series_stats = run.code.latents, [StoredExtraction(Store(out), step).stats for step in source.steps]
     odd = torch.tensor(source.table["document"].to_numpy() % 2 == 1)
     halves = []
     for left_out in odd, ~odd:
         half = replace(code, folds=code.folds.masked_fill(left_out & (code.folds != HELD_OUT), EXCLUDED))
         threshold = run.about["settings"]["threshold"]
-        lineage = crosscoders.trace_source(source, surveys, half, threshold, source.token_ids, source.workspace)
+        lineage = crosscoders.trace_source(source, series_stats, half, threshold, source.token_ids, source.workspace)
         halves.append([event for event in lineage.events() if event.kind != "innate"])
     rows = []
     for events, others in halves, halves[::-1]:

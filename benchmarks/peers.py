@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from crosscoders.folds import HELD_OUT, is_training
-from crosscoders.survey import reciprocal
+from crosscoders.data.folds import HELD_OUT, is_training
+from crosscoders.tensors import reciprocal
 from tdyn import Pipeline, Run, load_config
 
 EFFORTS = [(700, 8), (1000, 12), (2000, 12), (6000, 16)]

@@ -18,22 +18,22 @@ import typer
 from torch import Tensor
 
 from crosscoders import Layout
-from crosscoders.evidence import StrengthDensity
-from crosscoders.fitting import Code
-from crosscoders.folds import EXCLUDED, FOLDS
-from crosscoders.gauge import Gauge
+from crosscoders.data.folds import EXCLUDED, FOLDS
+from crosscoders.dictionary.latents import Latents
 from crosscoders.planted import SMALL_CASE, plant
-from crosscoders.presence import infer_presence
+from crosscoders.presence.inference import infer_presence
+from crosscoders.presence.likelihood import StrengthDensity
 from crosscoders.priors import Family, Finite, MaskModel, Prior, Refresh, Setting, learn_prior
 from crosscoders.priors.coupled import CoupledModel
 from crosscoders.priors.prior import ALLOCATIONS, DYNAMICS
-from crosscoders.strength import Strength
+from crosscoders.strength.jackknife import Strength
+from crosscoders.strength.measure import StrengthMeter
 from tdyn import Pipeline
-from tdyn.extract import extract
-from tdyn.fit import load_history
 from tdyn.forecast.history import feature_exposure
-from tdyn.shared_code import load_code
-from tdyn.store import Store
+from tdyn.run_folder.extract_files import StoredExtraction
+from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.store import Store
+from tdyn.stages.cutoff.history import history_of_fit
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 CPU = torch.device("cpu")
@@ -58,14 +58,20 @@ def real(config: Path, out: Annotated[Path, typer.Option()], draw: int = 4) -> N
     """`draw` seeds the choice of the eighth."""
     pipeline = Pipeline(config, out)
     run, source = pipeline.fit(), pipeline.source
-    code, history, threshold = load_code(run.code), load_history(run), run.about["settings"]["threshold"]
-    surveys = dict(enumerate(extract(source, Store(out), len(source.steps))))
+    code, history, threshold = (
+        run.code.latents,
+        history_of_fit(StoredFit(Store(out))),
+        run.about["settings"]["threshold"],
+    )
+    series_stats = {index: StoredExtraction(Store(out), step).stats for index, step in enumerate(source.steps)}
     documents = torch.tensor(source.table["document"].to_numpy())
     place = torch.randperm(int(documents.max()) + 1, generator=torch.Generator().manual_seed(draw))[documents]
     parts = []
     for used in place % 8 == 0, place % 8 > 0:
         folds = torch.where(used & (code.folds != EXCLUDED), place // 8 % FOLDS, EXCLUDED)
-        parts.append(Gauge(source, Code(code.values, folds), source.workspace).read(surveys).strength)
+        parts.append(
+            StrengthMeter(source, Latents(code.values, folds), source.workspace).measure_series(series_stats).strength
+        )
     eighth, outcome, scored = parts[0], parts[1].value >= threshold, torch.from_numpy(history.scored)
 
     value, error = (each[..., history.firing_rate > 0] / threshold for each in (eighth.value, eighth.error))

@@ -18,8 +18,8 @@ from playwright.sync_api import sync_playwright
 from scipy.sparse import hstack
 
 from tdyn import Run, open_run
-from tdyn.code_view import CodeView
-from tdyn.report import render_report
+from tdyn.report.page import render_report
+from tdyn.run_folder.token_latents import TokenLatents
 
 
 def enlarged(real: Run, features: int, layers: int, heads: int) -> Run:
@@ -28,21 +28,25 @@ def enlarged(real: Run, features: int, layers: int, heads: int) -> Run:
     names = [f"L{layer}.{part}" for layer in range(layers) for part in [*(f"H{n}" for n in range(heads)), "MLP"]]
     origins = rng.integers(len(real.layout.names), size=len(names))
     arrays = {
-        name: each[:, origins] for name, each in real._arrays.items() if name in ("variance", "error", "masked_error")
+        name: each[:, origins]
+        for name, each in real._fit.arrays.items()
+        if name in ("variance", "error", "masked_error")
     }
     orders = [np.concatenate([rng.permutation(count) for _ in range(copies)]) for _ in names]
     for name in "presence", "strength":
-        arrays[name] = np.stack([real._arrays[name][:, c, order] for c, order in zip(origins, orders, strict=True)], 1)
+        arrays[name] = np.stack(
+            [real._fit.arrays[name][:, c, order] for c, order in zip(origins, orders, strict=True)], 1
+        )
 
     def repeated(table: pd.DataFrame) -> pd.DataFrame:
         return pd.concat([table.assign(feature=table["feature"] + n * count) for n in range(copies)], ignore_index=True)
 
     kept = {name: getattr(real, name) for name in ("forecast", "scores", "predictions")}
     tables = {name: repeated(getattr(real, name)) for name in ("events", "effects", "feature_effects", "promoted")}
-    code = CodeView(real.code.table, hstack([real.code.values] * copies, format="csr"))
-    vars(run).update(
-        kept, **tables, _arrays=arrays, code=code, about=real.about | {"components": dict.fromkeys(names, 1)}
-    )
+    code = TokenLatents(real.code.table, hstack([real.code.values] * copies, format="csr"))
+    vars(run).update(kept, **tables)
+    vars(run._fit).update(arrays=arrays, about=real.about | {"components": dict.fromkeys(names, 1)})
+    run._fit.code.token_latents = code
     return run
 
 

@@ -1,10 +1,11 @@
 """Masked crosscoder dictionaries over a series of checkpoints, on plain tensors."""
 
+from crosscoders.data.layout import Layout
+from crosscoders.errors import InputError
 from crosscoders.fitting import Fit, fit, fit_source
-from crosscoders.layout import InputError, Layout
-from crosscoders.lineage import Lineage, trace, trace_source
+from crosscoders.lineage.tracing import Lineage, trace, trace_source
+from crosscoders.runtime.workspace import Workspace
 from crosscoders.settings import Settings
-from crosscoders.workspace import Workspace
 
 __all__ = [
     "Fit",
@@ -15,6 +16,7 @@ __all__ = [
     "Workspace",
     "fit",
     "fit_source",
+    "source",
     "trace",
     "trace_source",
 ]

@@ -7,36 +7,31 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
-from crosscoders.code import train_coder
-from crosscoders.decoders import Regression, relative_change
-from crosscoders.duplicates import find_duplicates, merge_copies
-from crosscoders.encoding import calibrate, encode
-from crosscoders.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds, is_training
-from crosscoders.identifiability import Unidentified, find_unidentified, merged_groups
-from crosscoders.layout import InputError, Layout
-from crosscoders.moments import FoldedCode
-from crosscoders.presence import Presence, infer_presence
+from crosscoders.data.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds, is_training
+from crosscoders.data.layout import Layout
+from crosscoders.data.source import Source, TensorSource
+from crosscoders.data.statistics import ActivationStats, measure_series_stats
+from crosscoders.dictionary.duplicates import find_duplicates, merge_copies
+from crosscoders.dictionary.encoder import calibrate, encode
+from crosscoders.dictionary.identifiability import Unidentified, find_unidentified, merged_groups
+from crosscoders.dictionary.latents import Latents
+from crosscoders.dictionary.shared_encoder import SharedEncoder
+from crosscoders.dictionary.sketch import choose_anchors, sketch
+from crosscoders.dictionary.training import train_autoencoder
+from crosscoders.errors import InputError
+from crosscoders.presence.inference import Presence, infer_presence
+from crosscoders.presence.mask import to_mask
 from crosscoders.priors import Family
+from crosscoders.runtime.process_group import SINGLE_PROCESS, ProcessGroup
+from crosscoders.runtime.workspace import SpillQueue, Workspace
 from crosscoders.settings import Settings
-from crosscoders.shared_encoder import SharedEncoder
-from crosscoders.sketch import choose_anchors, sketch
-from crosscoders.source import Source, TensorSource
-from crosscoders.strength import Strength, measure_strength
-from crosscoders.survey import Survey, survey_source
-from crosscoders.team import ALONE, Team
-from crosscoders.workspace import Shelf, Workspace
-
-
-@dataclass(frozen=True)
-class Code:
-    values: csr_array
-    """[token, feature]. An excluded token's row is empty."""
-    folds: Tensor
-    """[token], with the attention sinks of every checkpoint excluded."""
-    merged: tuple[Unidentified, ...] = ()
+from crosscoders.strength.decoders import relative_change
+from crosscoders.strength.fvu import total_fvu
+from crosscoders.strength.jackknife import Strength
+from crosscoders.strength.measure import StrengthMeter
+from crosscoders.strength.moments import LatentMoments
 
 
 @dataclass(frozen=True)
@@ -45,10 +40,10 @@ class Solution:
 
     layout: Layout
     settings: Settings
-    code: Code
+    code: Latents
     code_mean: Tensor
     strength: Strength
-    turn: Tensor
+    direction_change: Tensor
     """[step, component, feature]: how much v has changed since the checkpoint before."""
     presence: Presence
     unidentified: list[Unidentified]
@@ -63,15 +58,15 @@ class Solution:
 
     @property
     def mask(self) -> Tensor:
-        return self.presence.probability > 0.5
+        return to_mask(self.presence.probability)
 
     @property
     def fvu(self) -> float:
-        return float(self.error.sum() / self.variance.sum())
+        return total_fvu(self.error, self.variance)
 
     @property
     def fvu_masked(self) -> float:
-        return float(self.masked_error.sum() / self.variance.sum())
+        return total_fvu(self.masked_error, self.variance)
 
 
 @dataclass(frozen=True)
@@ -86,50 +81,48 @@ class Fit(Solution):
 
 def learn_code(
     source: Source,
-    surveys: Sequence[Survey],
+    series_stats: Sequence[ActivationStats],
     folds: Tensor,
     exposure: Tensor,
     settings: Settings,
     seed: int,
     workspace: Workspace,
     keep: Callable[[SharedEncoder, list[dict[str, float]]], None] | None = None,
-) -> Code:
-    """Learn from the first len(surveys) checkpoints. No later one is read.
+) -> Latents:
+    """Learn from the first len(series_stats) checkpoints. No later one is read.
 
     `keep` is given the encoder and its training curve.
     """
     generator = torch.Generator().manual_seed(seed)
-    for each in surveys:
+    for each in series_stats:
         folds = folds.masked_fill(each.sinks, EXCLUDED)
     if len(folds[folds != EXCLUDED].unique()) <= FOLDS:
         raise InputError("too few documents have usable tokens to fill every fold")
-    varying = [index for index, each in enumerate(surveys) if each.scale.any()]
+    varying = [index for index, each in enumerate(series_stats) if each.scale.any()]
     if not varying:
         raise InputError("the activations are the same on every token, so there is nothing to fit")
-    anchors = {varying[i]: surveys[varying[i]] for i in choose_anchors(exposure[varying], settings.anchors)}
+    anchors = {varying[i]: series_stats[varying[i]] for i in choose_anchors(exposure[varying], settings.anchors)}
     training = is_training(folds)
     projected = sketch(source, anchors, training, settings.rank, generator, workspace)
-    coder, curve = train_coder(
-        projected, training.nonzero()[:, 0], settings.features, settings.active, settings.steps, generator, workspace
-    )
-    encoder = calibrate(coder, projected.coordinates, folds, settings.active, generator, workspace)
+    autoencoder, curve = train_autoencoder(projected, training.nonzero()[:, 0], settings, generator, workspace)
+    encoder = calibrate(autoencoder, projected.coordinates, folds, settings.active, generator, workspace)
     values = encode(encoder, projected.coordinates, folds, workspace)
-    gram = FoldedCode(values, folds, source, workspace.device).gram[:FOLDS].sum(0)
-    into = find_duplicates(gram, coder.decoder)
+    gram = LatentMoments(values, folds, source, workspace.device).gram[:FOLDS].sum(0)
+    into = find_duplicates(gram, autoencoder.decoder)
     if keep:
         keep(SharedEncoder(projected.projection, encoder, into), curve)
-    return Code(merge_copies(values, into, np.ones(len(into))), folds, tuple(merged_groups(into)))
+    return Latents(merge_copies(values, into, np.ones(len(into))), folds, tuple(merged_groups(into)))
 
 
 def fit_source(
     source: Source,
-    surveys: Sequence[Survey],
+    series_stats: Sequence[ActivationStats],
     folds: Tensor,
     exposure: Tensor,
     settings: Settings,
     *,
     prior: Family | None = None,
-    feature_exposure: Callable[[Code], Tensor] | None = None,
+    feature_exposure: Callable[[Latents], Tensor] | None = None,
     seed: int = 0,
     workspace: Workspace,
 ) -> Fit:
@@ -137,24 +130,28 @@ def fit_source(
 
     `feature_exposure` gives a code's `Setting.exposure`, which only the sticky prior uses.
     """
-    if exposure.shape != (len(surveys),) or exposure[0] < 0 or not (exposure.diff() >= 0).all():
-        raise InputError(f"exposure must give {len(surveys)} values that rise from 0 or more; got {exposure.tolist()}")
-    code = learn_code(source, surveys, folds, exposure, settings, seed, workspace)
-    decoders = workspace.zeros(2, len(surveys), settings.features, source.layout.width)
+    if exposure.shape != (len(series_stats),) or exposure[0] < 0 or not (exposure.diff() >= 0).all():
+        raise InputError(
+            f"exposure must give {len(series_stats)} values that rise from 0 or more; got {exposure.tolist()}"
+        )
+    code = learn_code(source, series_stats, folds, exposure, settings, seed, workspace)
+    decoders = workspace.zeros(2, len(series_stats), settings.features, source.layout.width)
 
     def keep(step: int, unmasked: Tensor, masked: Tensor) -> None:
         decoders[0, step], decoders[1, step] = unmasked, masked
 
     by_feature = feature_exposure(code) if feature_exposure else None
-    solution = solve(source, surveys, code, exposure, settings, prior or Family(), by_feature, seed, workspace, keep)
+    solution = solve(
+        source, series_stats, code, exposure, settings, prior or Family(), by_feature, seed, workspace, keep
+    )
     assert solution is not None
     return Fit(**vars(solution), decoders=decoders[0].cpu(), masked_decoders=decoders[1].cpu())
 
 
 def solve(
     source: Source,
-    surveys: Sequence[Survey],
-    code: Code,
+    series_stats: Sequence[ActivationStats],
+    code: Latents,
     exposure: Tensor,
     settings: Settings,
     prior: Family,
@@ -162,43 +159,43 @@ def solve(
     seed: int,
     workspace: Workspace,
     keep: Callable[[int, Tensor, Tensor], None],
-    team: Team = ALONE,
+    group: ProcessGroup = SINGLE_PROCESS,
 ) -> Solution | None:
     """All that follows from the code. `keep` is given each step's decoders, unmasked and masked.
 
-    A team shares the passes over the checkpoints, and its leader does the rest and gets the solution.
+    A group of processes shares the passes over the checkpoints, and its leader does the rest and gets the solution.
     """
-    layout, device, steps = source.layout, workspace.device, range(len(surveys))
-    regression = Regression(FoldedCode(code.values, code.folds, source, device))
+    layout, device, steps = source.layout, workspace.device, range(len(series_stats))
+    meter = StrengthMeter(source, code, workspace)
+    regression = meter.regression
 
     def measure(step: int) -> tuple[Strength, list[Tensor], dict[str, Tensor]]:
-        moments = regression.code.moments(step, surveys[step])
-        strength, decoders = measure_strength(regression, moments)
-        held_out, variance = moments.cross[HELD_OUT], moments.energy[HELD_OUT]
-        summary = moments.mean, moments.scale, variance, regression.held_out_error(decoders, held_out, variance)
+        measured = meter.measure(step, series_stats[step])
+        moments = measured.moments
+        summary = moments.mean, moments.scale, measured.variance, measured.error
         # The held-out sums give one number for each component, in which their rounding averages out.
-        sums = {"training": moments.cross[:FOLDS].sum(0).cpu(), "held_out": held_out.bfloat16().cpu()}
-        return strength, [each.cpu() for each in summary], sums
+        sums = {"training": moments.cross[:FOLDS].sum(0).cpu(), "held_out": moments.cross[HELD_OUT].bfloat16().cpu()}
+        return measured.strength, [each.cpu() for each in summary], sums
 
-    with closing(Shelf(workspace, len(steps))) as shelf:
+    with closing(SpillQueue(workspace, len(steps))) as queue:
         strengths, summaries = [], []
-        for strength, summary, sums in team.gather(measure, workspace.progress(steps, "Solving decoders")):
+        for strength, summary, sums in group.gather(measure, workspace.progress(steps, "Solving decoders")):
             strengths.append(strength)
             summaries.append(summary)
-            shelf.put(**sums)
-        if not team.leads:
+            queue.put(**sums)
+        if not group.is_leader:
             return None
         mean, scale, variance, error = (torch.stack(each) for each in zip(*summaries, strict=True))
         strength, generator = Strength.stack(strengths), torch.Generator().manual_seed(seed)
         presence = infer_presence(
             strength, settings.threshold, layout, exposure, prior, generator, device, feature_exposure
         )
-        masked_error, turn, before = torch.zeros_like(error), torch.zeros_like(strength.value), None
+        masked_error, direction_change, before = torch.zeros_like(error), torch.zeros_like(strength.value), None
         for step in workspace.progress(steps, "Solving on the mask"):
-            sums = {name: each.to(device).float() for name, each in shelf.take().items()}
+            sums = {name: each.to(device).float() for name, each in queue.take().items()}
             unmasked = regression.solve(sums["training"])
-            masked = regression.solve_masked(sums["training"], presence.probability[step] > 0.5)
-            turn[step], before = relative_change(layout, before, unmasked), unmasked
+            masked = regression.solve_masked(sums["training"], to_mask(presence.probability[step]))
+            direction_change[step], before = relative_change(layout, before, unmasked), unmasked
             masked_error[step] = regression.held_out_error(masked, sums["held_out"], variance[step].to(device))
             units = layout.spread(scale[step]).to(device)
             keep(step, unmasked * units, masked.mul_(units))
@@ -209,7 +206,7 @@ def solve(
         code=code,
         code_mean=regression.code.mean.cpu(),
         strength=strength,
-        turn=turn,
+        direction_change=direction_change,
         presence=presence,
         unidentified=[*find_unidentified(gram, squares), *code.merged],
         mean=mean,
@@ -245,6 +242,6 @@ def fit(
     if documents.shape != (tokens,):
         raise InputError(f"documents must label each of the {tokens} tokens; got shape {tuple(documents.shape)}")
     folds = assign_folds(documents, seed)
-    surveys = survey_source(source, folds, len(checkpoints))
+    series_stats = measure_series_stats(source, folds, len(checkpoints))
     clock = torch.tensor(range(len(checkpoints)) if exposure is None else exposure, dtype=torch.float64)
-    return fit_source(source, surveys, folds, clock, settings, prior=prior, seed=seed, workspace=workspace)
+    return fit_source(source, series_stats, folds, clock, settings, prior=prior, seed=seed, workspace=workspace)

@@ -9,9 +9,10 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from crosscoders.data.layout import Layout
+from crosscoders.dictionary.matching import code_correlation
+from crosscoders.errors import InputError
 from crosscoders.fitting import Fit
-from crosscoders.layout import InputError, Layout
-from crosscoders.matching import code_correlation
 from crosscoders.priors import OneParameter, Prior, Refresh, Setting
 
 _RECOVERED = 0.8

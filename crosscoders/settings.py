@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from crosscoders.layout import InputError
+from crosscoders.errors import InputError
 
 _LEAST_TOKENS_PER_FEATURE = 16
 _USUAL_TOKENS_PER_FEATURE = 128
@@ -22,6 +22,11 @@ class Settings:
     """Checkpoints that the code is learned from."""
     steps: int
     """Optimiser steps on the code."""
+
+    @property
+    def batch(self) -> int:
+        """Tokens in a step on the code. It grows with the features, so that each fires in most batches."""
+        return min(max(self.features, 1024), 4096)
 
     def least_memory(self, width: int) -> int:
         """Bytes that cannot be moved to disk: one checkpoint's sums by fold, and the Gram matrices and inverses."""

@@ -1,72 +1,7 @@
-"""What a fit reads: activations that arrive a span of tokens at a time."""
+"""What `fit_source` and `trace_source` need, for activations too large for memory."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from crosscoders.data.folds import assign_folds
+from crosscoders.data.source import Source
+from crosscoders.data.statistics import measure_series_stats
 
-import torch
-from torch import Tensor
-
-from crosscoders.layout import InputError, Layout
-
-
-class Source(Protocol):
-    """The same tokens at every checkpoint. `spans` are consecutive ranges that cover them."""
-
-    @property
-    def layout(self) -> Layout: ...
-
-    @property
-    def spans(self) -> Sequence[slice]: ...
-
-    def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
-        """Yield a float32 [token, width] tensor for each span, which the caller may overwrite."""
-        ...
-
-
-class Offsets(NamedTuple):
-    """Activations as [token, width] values, perhaps of a short type, about a [width] origin."""
-
-    values: Tensor
-    origin: Tensor
-
-    def restored(self, into: Tensor | None = None) -> Tensor:
-        """In float32, in the first rows of `into` if that is given."""
-        whole = self.values.float() if into is None else into[: len(self.values)].copy_(self.values)
-        return whole.add_(self.origin)
-
-
-def read_centred(source: Source, checkpoint: int, spans: Sequence[slice], mean: Tensor) -> Iterator[Offsets]:
-    """Less the mean, on its device. A source that stores `Offsets` can spare passes over them with `read_offsets`."""
-    if read_offsets := getattr(source, "read_offsets", None):
-        for values, origin in read_offsets(checkpoint, spans):
-            yield Offsets(values.to(mean.device), origin.to(mean.device) - mean)
-    else:
-        for chunk in source.read(checkpoint, spans):
-            yield Offsets(chunk.to(mean.device).sub_(mean), torch.zeros_like(mean))
-
-
-def cut_spans(tokens: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
-
-
-class TensorSource:
-    """Activations already in memory: for each checkpoint, a [token, width] tensor per component."""
-
-    def __init__(self, checkpoints: Sequence[Mapping[str, Tensor]]) -> None:
-        if not checkpoints or not checkpoints[0]:
-            raise InputError("there are no activations to fit")
-        shapes = [{name: tuple(tensor.shape) for name, tensor in each.items()} for each in checkpoints]
-        first = shapes[0]
-        if any(len(shape) != 2 for shape in first.values()) or len({s[0] for s in first.values()}) > 1:
-            raise InputError(f"each component must be [token, width], over the same tokens; got {first}")
-        for index, other in enumerate(shapes):
-            if other != first:
-                raise InputError(f"checkpoint {index} has shapes {other}, but checkpoint 0 has {first}")
-        self._checkpoints = checkpoints
-        self.layout = Layout.of({name: shape[1] for name, shape in first.items()})
-        self.spans: Sequence[slice] = cut_spans(first[self.layout.names[0]][0], 4096)
-
-    def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
-        tensors = self._checkpoints[checkpoint]
-        for span in spans:
-            yield torch.cat([tensors[name][span].detach().float() for name in self.layout.names], dim=1)
+__all__ = ["Source", "assign_folds", "measure_series_stats"]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from tdyn.results import Run
+    from tdyn.results.run import Run
 
 app = typer.Typer(
     help="See how features form in a transformer as it trains.",
@@ -47,19 +47,20 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _show(run: "Run", reported: bool) -> None:
-    from tdyn.store import read_json
+    from tdyn.files import read_json
+    from tdyn.run_folder import names
 
-    summary = read_json(run.folder / "summary.json")
+    summary = read_json(run.folder / names.SUMMARY)
     for sentence in summary["findings"][: summary["leading_findings"] if reported else None]:
         typer.echo(f"- {sentence}")
-    typer.echo(f"Report: {run.folder / 'report.html'}" if reported else f"Results: {run.folder}")
+    typer.echo(f"Report: {run.folder / names.REPORT}" if reported else f"Results: {run.folder}")
 
 
 @app.command()
 def demo(out: Out = Path("tdyn-demo")) -> None:
     """Train a small series, then run everything on it."""
     with _plain_errors():
-        from tdyn.demo import INTRODUCTION, describe_learning, run_demo
+        from tdyn.toy.demo import INTRODUCTION, describe_learning, run_demo
 
         typer.echo(INTRODUCTION)
         run = run_demo(out)
@@ -92,7 +93,7 @@ for _name, _help in _STAGES.items():
 def toy(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
     """Train a small series with a chosen data mix."""
     with _plain_errors():
-        from tdyn.config_file import read_config
+        from tdyn.config.yaml_file import read_config
         from tdyn.toy.config import ToyConfig
         from tdyn.toy.training import train_toy
 

@@ -12,39 +12,38 @@ import torch
 import xarray as xr
 
 from crosscoders import InputError, Workspace
-from crosscoders.team import ALONE, Team
-from crosscoders.workspace import GB, default_device, silently
-from tdyn.backtest import LEAST_CHECKPOINTS, backtest_series, choose_cutoffs
-from tdyn.cache import Cache
-from tdyn.check import Overview, check_series, overview, refuse_full_disk
-from tdyn.code_view import CodeView
-from tdyn.config import Config, load_config
-from tdyn.cutoff import Study
-from tdyn.dictionary import checkpoint_dictionary
-from tdyn.domains import probe_domains
-from tdyn.experiments import Experiment, Method
-from tdyn.extract import extract
-from tdyn.fit import choose_settings, fit_inputs, fit_series
-from tdyn.forecasting import forecast_series
-from tdyn.hub import Downloads
-from tdyn.intervene import intervene_series
-from tdyn.lineage import trace_series
-from tdyn.pilots import Pilot
-from tdyn.progress import ConsoleProgress, console
-from tdyn.promotion import promoted_tokens
-from tdyn.report import write_report
-from tdyn.results import Run
-from tdyn.schedules import Schedule, read_given_exposure
-from tdyn.shared_code import encode_texts
-from tdyn.sources import Activations, FileActivations, ModelActivations
-from tdyn.store import Store, write_json
-from tdyn.stored_forecast import stored_forecasts
-from tdyn.summary import summarise
-from tdyn.targets import Question, pose_question
-from tdyn.task_config import Baseline, parse_task
-from tdyn.tasks import Task, choose_tasks, make_task
-from tdyn.tracking import log_run
-from tdyn.trial import Trial
+from crosscoders.runtime import GB, SINGLE_PROCESS, ProcessGroup, default_device, silently
+from tdyn.causal.ablation import AblationRunner
+from tdyn.causal.direct_path import promoted_tokens
+from tdyn.causal.experiment import Experiment, Method
+from tdyn.causal.tasks import Task, make_task, make_tasks
+from tdyn.config.schema import Config, load_config
+from tdyn.config.tasks import Baseline, parse_task
+from tdyn.inputs.exposure.sources import Schedule, read_given_exposure
+from tdyn.inputs.probe.domains import probe_domains
+from tdyn.inputs.series.hub import Downloads
+from tdyn.model.activations import Activations, FileActivations, ModelActivations
+from tdyn.model.cache import Cache
+from tdyn.progress import ConsoleProgress, console, logger
+from tdyn.report.write_up import write_up
+from tdyn.results.run import Run
+from tdyn.run_folder import names
+from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.forecast_files import stored_forecasts
+from tdyn.run_folder.store import Store
+from tdyn.run_folder.token_latents import TokenLatents
+from tdyn.stages import fingerprints
+from tdyn.stages.backtest import LEAST_CHECKPOINTS, backtest_series, choose_cutoffs
+from tdyn.stages.check import JobOverview, check_series, overview, refuse_full_disk
+from tdyn.stages.code import encode_texts
+from tdyn.stages.context import StageContext
+from tdyn.stages.cutoff.pilots import Pilot
+from tdyn.stages.cutoff.request import ForecastRequest, make_request
+from tdyn.stages.extract import extract_series
+from tdyn.stages.fit import fit_series
+from tdyn.stages.forecast import forecast_series
+from tdyn.stages.intervene import checkpoint_decoders, intervene_series
+from tdyn.stages.lineage import trace_series
 
 
 class Pipeline:
@@ -55,34 +54,34 @@ class Pipeline:
     ) -> None:
         """With `distributed`, the processes that `torchrun` started share the work, and must make the same calls."""
         self.config = config if isinstance(config, Config) else load_config(config)
-        self._store, self._team = Store(out), Team.of_torchrun() if distributed else ALONE
+        self._store, self._group = Store(out), ProcessGroup.of_torchrun() if distributed else SINGLE_PROCESS
         if self.config.features_of == self._store.folder:
             raise InputError(
                 f"features_of names {self._store.folder}, which is the folder to be written: choose another"
             )
-        self._progress, self._speaks = ConsoleProgress(), progress and self._team.leads
+        self._progress, self._speaks = ConsoleProgress(), progress and self._group.is_leader
         device = torch.device(self.config.device or default_device())
-        if device.type == "cuda" and self._team.size > 1:
+        if device.type == "cuda" and self._group.size > 1:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise InputError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPU(s)")
         shown = self._progress if self._speaks else silently
         self._workspace = Workspace(device, self.config.budget.memory, self._store.scratch, shown)
         self._exposure = read_given_exposure(self.config.exposure) if self.config.exposure else None
-        self._cache = Cache(self._store.folder / "cache", self.config.budget.disk * GB)
-        self._introduced = self._fitted = False
+        self._cache = Cache(self._store.folder / names.CACHE, self.config.budget.disk * GB)
+        self._introduced = False
 
     @cached_property
     def source(self) -> Activations:
         if self.config.activations:
             return FileActivations(self.config.activations, self.config.seed, self._workspace)
-        budget, own = self.config.budget.downloads, self._store.folder / "downloads" / f"rank-{self._team.rank}"
-        downloads = Downloads(own, budget and budget * GB / self._team.size)
+        budget, own = self.config.budget.downloads, self._store.folder / names.DOWNLOADS / f"rank-{self._group.rank}"
+        downloads = Downloads(own, budget and budget * GB / self._group.size)
         source = ModelActivations(self.config, self._cache, downloads, self._workspace)
         if self._exposure and self._exposure.domains:
             for domain in probe_domains(source.table):
                 if domain.lower() not in self._exposure.domains:
-                    console.print(f"The exposure table has no column {domain!r}, so that domain counts as untrained.")
+                    logger.warning("The exposure table has no column %r, so that domain counts as untrained.", domain)
         return source
 
     @cached_property
@@ -90,15 +89,18 @@ class Pipeline:
         return Schedule(self._exposure, self.source.checkpoints)
 
     @cached_property
-    def _study(self) -> Study:
-        pilots = [Pilot.open(folder) for folder in dict.fromkeys(self.config.pilots)]
-        return Study(self.source, self.config, self._schedule, self._store, pilots)
+    def _pilots(self) -> list[Pilot]:
+        return [Pilot.open(folder) for folder in dict.fromkeys(self.config.pilots)]
+
+    def _context(self) -> StageContext:
+        """Made anew for each call, because the run that `features_of` names may have been fitted again."""
+        return StageContext(self.source, self.config, self._schedule, self._store, self._group)
 
     @cached_property
-    def _question(self) -> Question:
+    def _request(self) -> ForecastRequest:
         asked = [step for stored in stored_forecasts(self._store) for step in stored.about["steps"]]
         domains = probe_domains(self.source.table)
-        return pose_question(self.source.steps, self.config.forecast, self._schedule, domains, asked)
+        return make_request(self.source.steps, self.config.forecast, self._schedule, domains, asked)
 
     @property
     def _models(self) -> ModelActivations:
@@ -108,159 +110,137 @@ class Pipeline:
 
     @cached_property
     def _tasks(self) -> list[Task]:
-        return choose_tasks(self.config, self._models)
-
-    def _overview(self, count: int) -> Overview:
-        settings = choose_settings(self.source, self.config)
-        self.source.describe(range(count))
-        tasks = len(probe_domains(self.source.table)) or 1 if self.config.tasks is None else len(self.config.tasks)
-        return overview(self.source, self.config, settings, count, tasks)
+        return make_tasks(self.config, self._models)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with self._store.locked() if self._team.leads else nullcontext():
-            self._team.wait()
+        with self._store.locked() if self._group.is_leader else nullcontext():
+            self._group.wait()
             try:
                 yield
             finally:
                 self._progress.close()
-            self._team.wait()
+            self._group.wait()
 
     @contextmanager
-    def _stage(self, count: int | None = None, publish: bool = False) -> Iterator[None]:
+    def _stage(self, count: int | None = None, publish: bool = False) -> Iterator[StageContext]:
         """Only the first `count` checkpoints are looked at beforehand."""
-        found = None if self._introduced else self._overview(count or len(self.source.steps))
+        context = self._context()
+        found = None if self._introduced else overview(context, count or len(self.source.steps))
         if found:
             self._cache.reserved = (found.disk_gb["results"] + found.disk_gb["temporary"]) * GB
-        if self._team.leaders(self.source.steps) != self.source.steps:
+        if self._group.broadcast(self.source.steps) != self.source.steps:
             raise InputError("the series changed while the processes were listing it: run the command again")
         with self._locked():
-            if found and self._team.leads:
-                refuse_full_disk(found, self._store.folder)
+            if found and self._group.is_leader:
+                refuse_full_disk(found, self._store)
             if found and self._speaks:
                 console.print(found.about, found.cost, sep="\n")
             self._introduced = True
-            yield
-            if self._team.leads:
-                self._write_up(publish)
-
-    def _write_up(self, publish: bool) -> None:
-        run = self._open()
-        summary = summarise(run)
-        write_json(run.folder / "summary.json", summary)
-        # A report that is already there must never show other results than the summary.
-        if run.has("fit") and (publish or (run.folder / "report.html").exists()):
-            write_report(run, summary)
-        else:
-            (run.folder / "report.html").unlink(missing_ok=True)
-        if publish:
-            log_run(run, summary, self.config)
+            yield context
+            if self._group.is_leader:
+                write_up(self._open(), self.config, publish)
 
     def _open(self) -> Run:
         return Run(self._store.folder)
 
-    def check(self) -> Overview:
+    def check(self) -> JobOverview:
         """Open every checkpoint, and refuse whatever `run` would. It downloads a series on the hub."""
         self._plan_run()
-        found = self._overview(len(self.source.steps))
+        found = overview(self._context(), len(self.source.steps))
         if self._speaks:
             print(found, flush=True)
         with self._locked():
-            refuse_full_disk(found, self._store.folder)
+            refuse_full_disk(found, self._store)
             check_series(self.source)
         return found
 
     def extract(self) -> Run:
-        with self._stage():
-            extract(self.source, self._store, len(self.source.steps), self._team)
+        with self._stage() as context:
+            extract_series(context)
         return self._open()
 
     def fit(self) -> Run:
-        with self._stage():
-            self._fit()
+        with self._stage() as context:
+            fit_series(context)
         return self._open()
 
     def lineage(self) -> Run:
-        with self._stage():
-            self._fit()
-            self._trace()
+        with self._stage() as context:
+            fit_series(context)
+            trace_series(context)
         return self._open()
 
     def intervene(self) -> Run:
-        with self._stage():
-            self._intervene()
+        with self._stage() as context:
+            if not self._tasks:
+                raise InputError("`tasks` is empty, so there is nothing to intervene on")
+            fit_series(context)
+            intervene_series(context, self._models, self._tasks)
         return self._open()
 
     def forecast(self) -> Run:
         """Store a forecast, and score the earlier ones whose checkpoints have arrived."""
-        study, question = self._study, self._question
-        with self._stage(question.count):
-            self._forecast(study, question)
+        pilots, request = self._pilots, self._request
+        with self._stage(request.count) as context:
+            forecast_series(context, pilots, request)
         return self._open()
 
     def backtest(self) -> Run:
         """Every cutoff, at each horizon, and early to late."""
-        study, cutoffs = self._study, choose_cutoffs(self.source.steps, self.config.backtest.start, few=None)
-        with self._stage():
-            self._fit()
-            backtest_series(study, cutoffs, self._team)
+        pilots, cutoffs = self._pilots, choose_cutoffs(self.source.steps, self.config.backtest.start, few=None)
+        with self._stage() as context:
+            fit_series(context)
+            backtest_series(context, pilots, cutoffs)
         return self._open()
 
     def report(self) -> Run:
         """Write report.html and log to W&B, from the fit and whatever else is finished."""
-        with self._stage(publish=True):
-            self._fit()
+        with self._stage(publish=True) as context:
+            fit_series(context)
         return self._open()
 
-    def _plan_run(self) -> tuple[Study, Question | None, list[int]]:
+    def _plan_run(self) -> tuple[list[Task], list[Pilot], ForecastRequest | None, list[int]]:
         """With the cutoffs to backtest. Bad input should fail here, before the long stages."""
         steps, wanted = self.source.steps, self.config.forecast
         self._schedule.as_of(len(steps))
-        if self._intervenes:
-            _ = self._tasks
-        question = self._question if wanted.until is not None or wanted.steps or wanted.plans or steps[1:] else None
+        tasks = self._tasks if self.config.series else []
+        request = self._request if wanted.until is not None or wanted.steps or wanted.plans or steps[1:] else None
         few = wanted.cutoffs if len(steps) >= LEAST_CHECKPOINTS else 0
-        return self._study, question, choose_cutoffs(steps, self.config.backtest.start, few) if few else []
-
-    @property
-    def _intervenes(self) -> bool:
-        return bool(self.config.series) and self.config.tasks != []
+        return tasks, self._pilots, request, choose_cutoffs(steps, self.config.backtest.start, few) if few else []
 
     def run(self) -> Run:
         """Every stage that the input allows, with a backtest of a few cutoffs."""
-        study, question, cutoffs = self._plan_run()
-        with self._stage(publish=True):
-            if self._intervenes:
-                self._intervene()
-            else:
-                self._fit()
-            self._trace()
-            if question:
-                self._forecast(study, question)
+        tasks, pilots, request, cutoffs = self._plan_run()
+        with self._stage(publish=True) as context:
+            fit_series(context)
+            if tasks:
+                intervene_series(context, self._models, tasks)
+            trace_series(context)
+            if request:
+                forecast_series(context, pilots, request)
             if cutoffs:
-                backtest_series(study, cutoffs, self._team)
+                backtest_series(context, pilots, cutoffs)
         return self._open()
 
-    def encode(self, texts: str | Sequence[str]) -> CodeView:
+    def encode(self, texts: str | Sequence[str]) -> TokenLatents:
         """New text in the fit's features. It runs the anchor checkpoints on that text."""
         source = self._models
         if self.config.features_of:
             raise InputError(f"these features are those of {self.config.features_of}: encode with that run's pipeline")
-        self._need_fit()
-        return encode_texts([texts] if isinstance(texts, str) else list(texts), source, self._store)
+        return encode_texts([texts] if isinstance(texts, str) else list(texts), source, self._stored_fit().code)
 
     def track(self, series: Any, out: Path | str, **changes: Any) -> Run:
         """Fit another series, which shares the tokenizer, with this one's features. `changes` are other config keys."""
-        self._need_fit()
+        self._stored_fit()
         own = dict.fromkeys(["exposure", "base_model"]) | {"series": series, "features_of": self._store.folder}
         config = self.config.changed(own | changes)
-        return Pipeline(config, out, progress=self._speaks, distributed=self._team.size > 1).fit()
+        return Pipeline(config, out, progress=self._speaks, distributed=self._group.size > 1).fit()
 
     def promoted_tokens(self, step: int) -> pd.DataFrame:
         """As `Run.promoted`, at any checkpoint."""
         source, index = self._models, self._index_of(step)
-        self._need_fit()
-        return promoted_tokens(source, index, partial(self._open().directions, step))
+        return promoted_tokens(source, index, partial(self._stored_fit().directions, source.steps[index]))
 
     def _index_of(self, step: int | None) -> int:
         steps = self.source.steps
@@ -268,17 +248,18 @@ class Pipeline:
             raise InputError(f"there is no step {step!r}: the series has {', '.join(map(str, steps))}")
         return steps.index(steps[-1] if step is None else step)
 
-    def _need_fit(self, may_replace: bool = False) -> None:
-        """Without writing the summary and the report anew, if the fit is there."""
-        inputs = fit_inputs(self.source, self.config, self._schedule, self._store)
-        if self._store.record("fit") and not self._store.made_from("fit", inputs) and not may_replace:
+    def _stored_fit(self, may_replace: bool = False) -> StoredFit:
+        """The fit of this config. If the folder already has it as its current one, nothing is written."""
+        store = self._store
+        held = store.holds(fingerprints.fit(self._context()))
+        if store.record(names.FIT) and not held and not may_replace:
             raise InputError(
-                f"the fit in {self._store.folder} is of another config, series or version of tdyn. To replace it, "
+                f"the fit in {store.folder} is of another config, series or version of tdyn. To replace it, "
                 "which numbers the features anew, call `fit()` first"
             )
-        done = self._fitted and [record["inputs"] for record in self._store.current("fit").values()] == [inputs]
-        if not self._team.leaders(done):
+        if not self._group.broadcast(held and bool(store.current(names.FIT))):
             self.fit()
+        return StoredFit(store)
 
     @contextmanager
     def experiment(self, task: Any, step: int | None = None, to: Baseline | None = None) -> Iterator[Experiment]:
@@ -291,11 +272,11 @@ class Pipeline:
         chosen = make_task(wanted, self.config, source)
         index = self._index_of(step)
         reserved = [document for each in (*self._tasks, chosen) for document in each.documents]
-        self._need_fit(may_replace=True)
+        fit = self._stored_fit(may_replace=True)
         with self._locked():
-            dictionary = checkpoint_dictionary(source, self._open(), index, reserved)
-        with source.subject(index) as subject:
-            yield Experiment(Trial(subject, dictionary, chosen.test, wanted.to), chosen.floor, self.config.seed)
+            dictionary = checkpoint_decoders(source, fit, index, reserved)
+        with source.hooked(index) as hooked:
+            yield Experiment(AblationRunner(hooked, dictionary, chosen.test, wanted.to), chosen.floor, self.config.seed)
 
     def indirect_effects(
         self, task: Any, steps: Sequence[int] | None = None, method: Method = "integrated", to: Baseline | None = None
@@ -308,25 +289,3 @@ class Pipeline:
         if not effects:
             raise InputError("`steps` is empty")
         return xr.concat(effects, "step")
-
-    def _fit(self) -> None:
-        fit_series(self.source, self.config, self._schedule, self._store, self._team)
-        self._fitted = True
-
-    def _trace(self) -> None:
-        if self._team.leads:
-            trace_series(self.source, self.config, self._schedule, self._store)
-        self._team.wait()
-
-    def _forecast(self, study: Study, question: Question) -> None:
-        extract(self.source, self._store, question.count, self._team)
-        if self._team.leads:
-            forecast_series(study, question)
-        self._team.wait()
-
-    def _intervene(self) -> None:
-        if not self._tasks:
-            raise InputError("`tasks` is empty, so there is nothing to intervene on")
-        self._fit()
-        inputs = fit_inputs(self.source, self.config, self._schedule, self._store)
-        intervene_series(self._models, self.config, self._tasks, self._store, inputs, self._team)

@@ -10,8 +10,8 @@ import xarray as xr
 from plotly.subplots import make_subplots
 
 from crosscoders import InputError
-from tdyn.findings import edges_by_domain, events_by_step
-from tdyn.results import Run
+from tdyn.results.counts import edges_by_domain, events_by_step
+from tdyn.results.run import Run
 
 _CALIBRATION_BINS, _MOST_TICKS = 10, 24
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777", "#b8a800"]
@@ -134,7 +134,7 @@ def feature_strength(run: Run, feature: int) -> go.Figure:
         "title": "threshold",
         "thickness": 12,
     }
-    dots = np.where(run.presence.sel(feature=feature).T > 0.5, "•", "")
+    dots = np.where(run.mask.sel(feature=feature).T, "•", "")
     hover = "%{y}, step %{x}: %{z:.1f} octaves from the threshold<extra></extra>"
     return figure.update_traces(
         zmin=octaves[0], zmax=octaves[-1], colorbar=bar, text=dots, texttemplate="%{text}", hovertemplate=hover

@@ -1,5 +1,6 @@
-"""Progress and time left on standard error: bars on a terminal, and an occasional line in a log."""
+"""What tdyn says while it works: notices, and progress as bars on a terminal or an occasional line in a log."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -12,12 +13,14 @@ T = TypeVar("T")
 _SECONDS_BETWEEN_LINES, _NAMES_SHOWN = 15, 4
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+logger = logging.getLogger("tdyn")
+"""For notices. Python shows its warnings on standard error unless the program has set up logging."""
 
 
 def note_left_out(names: Sequence[str], owner: str, reason: str) -> None:
     if names:
         shown = ", ".join(names[:_NAMES_SHOWN]) + (", …" if names[_NAMES_SHOWN:] else "")
-        console.print(f"In {owner}, {len(names)} are left out that {reason}: {shown}")
+        logger.warning("In %s, %d are left out that %s: %s", owner, len(names), reason, shown)
 
 
 class ConsoleProgress:

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from tdyn import Pipeline, load_config
 from tdyn.toy.config import ToyConfig
 from tdyn.toy.training import train_toy
 
+ROOT = Path(__file__).parent.parent
 CPU = Workspace(torch.device("cpu"))
 SMALL = [
     "dictionary={features: 64, active: 6, steps: 200, rank: 64}",
@@ -18,10 +20,11 @@ SMALL = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _no_network(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.delenv("WANDB_MODE", raising=False)
+@pytest.fixture(autouse=True, scope="session")
+def _no_network():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +43,11 @@ def series(toy, tmp_path):
 
 def pipeline(series, out, *overrides):
     return Pipeline(load_config(series / "tdyn.yaml", [*SMALL, *overrides]), out, progress=False)
+
+
+def written(folder, name, text):
+    (folder / name).write_bytes(text.encode())
+    return folder / name
 
 
 def stamps(folder):

@@ -8,12 +8,12 @@ import torch
 
 import crosscoders
 from crosscoders import Workspace
-from crosscoders.gauge import Gauge
+from crosscoders.data.source import TensorSource
+from crosscoders.data.statistics import measure_series_stats
 from crosscoders.planted import plant, score_recovery
-from crosscoders.presence import infer_presence
+from crosscoders.presence.inference import infer_presence
 from crosscoders.priors import Family
-from crosscoders.source import TensorSource
-from crosscoders.survey import survey_source
+from crosscoders.strength.measure import StrengthMeter
 from tests.conftest import CPU, pipeline
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -40,8 +40,8 @@ def test_planted_fits_agree(memory):
     assert score_recovery(planted, cuda).mask_f1 >= 0.95
 
     source = TensorSource(planted.checkpoints)
-    surveys = dict(enumerate(survey_source(source, cpu.code.folds, 10)))
-    strength = Gauge(source, cpu.code, workspace).read(surveys).strength
+    series_stats = dict(enumerate(measure_series_stats(source, cpu.code.folds, 10)))
+    strength = StrengthMeter(source, cpu.code, workspace).measure_series(series_stats).strength
     torch.testing.assert_close(strength.value, cpu.strength.value, atol=1e-4, rtol=1e-3)
     generator = torch.Generator().manual_seed(0)
     presence = infer_presence(strength, 1 / 8, source.layout, torch.arange(10.0), Family(), generator, CUDA)

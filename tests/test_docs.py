@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import yaml
@@ -12,11 +11,10 @@ from typer.main import get_command
 
 import tdyn
 from tdyn.cli import app
-from tdyn.config import ProbeConfig, SeriesConfig
-from tests.conftest import SMALL
-from tests.test_report import CHROMIUM
+from tdyn.config.schema import ProbeConfig, SeriesConfig
+from tests.conftest import ROOT, SMALL
+from tests.tdyn.report.test_report import CHROMIUM
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

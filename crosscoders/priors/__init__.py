@@ -5,9 +5,11 @@ from crosscoders.priors.chains import Filtered, Smoothed
 from crosscoders.priors.dynamics import DependentBuffet, MarkovBuffet, Refresh, Setting, Sticky
 from crosscoders.priors.inference import MaskModel
 from crosscoders.priors.learning import learn_prior
-from crosscoders.priors.prior import Family, Prior
+from crosscoders.priors.prior import ALLOCATIONS, DYNAMICS, Family, Prior
 
 __all__ = [
+    "ALLOCATIONS",
+    "DYNAMICS",
     "DependentBuffet",
     "Family",
     "Filtered",

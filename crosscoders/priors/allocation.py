@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import betainc, gammaincc, gammaincinv, gammaln
 from scipy.stats import poisson
 
-from crosscoders.layout import InputError
+from crosscoders.errors import InputError
 
 Bounds = dict[str, tuple[float, float]]
 """The fields that are learned, and the limits of each."""

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from crosscoders.layout import InputError
+from crosscoders.errors import InputError
 from crosscoders.priors.chains import Smoothed
 
 _MOST_FEATURES = 16

@@ -11,7 +11,8 @@ import torch
 from scipy.special import betaincinv, ndtr, ndtri, owens_t
 from torch import Tensor
 
-from crosscoders.layout import InputError, Layout
+from crosscoders.data.layout import Layout
+from crosscoders.errors import InputError
 from crosscoders.priors.allocation import Bounds, require_positive
 from crosscoders.priors.chains import Chain, LatentChain, TwoStateChain
 

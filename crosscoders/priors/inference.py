@@ -12,7 +12,7 @@ import torch
 from scipy.special import expit, log_softmax
 from torch import Tensor
 
-from crosscoders.layout import InputError
+from crosscoders.errors import InputError
 from crosscoders.priors.chains import Chain, Filtered, Smoothed, draw_index
 from crosscoders.priors.dynamics import Dynamics, Setting, TwoState
 from crosscoders.priors.prior import Prior, bin_ends, groups_of
@@ -83,14 +83,19 @@ class MaskModel:
 
     def filter(self, evidence: Tensor) -> Filtered:
         """π and λ too are inferred from each step's past alone."""
+        return Filtered(self._filter(evidence, first=0))
+
+    def _filter(self, evidence: Tensor, first: int) -> Tensor:
+        """The forward filter. Summing over the grid is its costliest part, so that is done only from `first` on."""
         results = []
         for setting, ratio in self._chunks(evidence):
             total, steps = ratio.new_zeros(()), []
-            for on, likelihood in self._chain(setting, ratio).filter(ratio):
+            for step, (on, likelihood) in enumerate(self._chain(setting, ratio).filter(ratio)):
                 total = total + likelihood.log()
-                steps.append((on * self._weights(total)).sum(0))
+                if step >= first:
+                    steps.append((on * self._weights(total)).sum(0))
             results.append(torch.stack(steps))
-        return Filtered(torch.cat(results, 2).clamp_(0, 1))
+        return torch.cat(results, 2).clamp_(0, 1)
 
     def predict(self, evidence: Tensor, interval: float, exposure: Tensor | None = None) -> Tensor:
         """[component, feature] after one more interval, with its [feature] exposure."""
@@ -100,13 +105,7 @@ class MaskModel:
         onward = MaskModel(
             self.prior, replace(self.setting, intervals=[*self.setting.intervals, interval], exposure=known)
         )
-        results = []
-        for setting, ratio in onward._chunks(torch.cat([evidence, torch.zeros_like(evidence[:1])])):
-            total = ratio.new_zeros(())
-            for on, likelihood in self._chain(setting, ratio).filter(ratio):  # noqa: B007
-                total = total + likelihood.log()
-            results.append((on * self._weights(total)).sum(0))
-        return torch.cat(results, 1).clamp_(0, 1)
+        return onward._filter(torch.cat([evidence, torch.zeros_like(evidence[:1])]), first=len(evidence))[0]
 
     def smooth(self, evidence: Tensor, exact: bool | None = None) -> Smoothed:
         """Unless `exact`, each edge is smoothed at a dozen points that stand for its posterior on the grid.

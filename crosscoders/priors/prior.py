@@ -12,7 +12,8 @@ import torch
 from scipy.special import betainc, expit, gammaln, logsumexp
 from torch import Tensor
 
-from crosscoders.layout import InputError, Layout
+from crosscoders.data.layout import Layout
+from crosscoders.errors import InputError
 from crosscoders.priors.allocation import Allocation, Finite, OneParameter, StickBreaking, require_positive
 from crosscoders.priors.dynamics import DependentBuffet, Dynamics, MarkovBuffet, Refresh, Setting, Sticky
 

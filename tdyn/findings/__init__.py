@@ -3,10 +3,11 @@
 from tdyn.findings.arrivals import describe_arrivals
 from tdyn.findings.finding import Finding
 from tdyn.findings.forecasts import describe_forecasts
-from tdyn.findings.lineage import describe_lineage, events_by_step
-from tdyn.findings.presence import describe_presence, edges_by_domain
+from tdyn.findings.lineage import describe_lineage
+from tdyn.findings.presence import describe_presence
 from tdyn.findings.use import describe_heads, describe_use
-from tdyn.results import Run
+from tdyn.results.counts import edges_by_domain, events_by_step
+from tdyn.results.run import Run
 
 __all__ = ["Finding", "edges_by_domain", "events_by_step", "findings", "linked_findings"]
 

@@ -3,11 +3,12 @@
 import numpy as np
 import pandas as pd
 
-from tdyn.domains import domain_features
-from tdyn.exposure import mix_changes
 from tdyn.findings.finding import Finding, counted
-from tdyn.findings.presence import LEAST_FEATURES, edges_by_domain
-from tdyn.results import Run
+from tdyn.findings.presence import LEAST_FEATURES
+from tdyn.inputs.exposure.table import mix_changes
+from tdyn.inputs.probe.domains import domain_features
+from tdyn.results.counts import edges_by_domain
+from tdyn.results.run import Run
 
 _CHECKPOINTS_AFTER, _LEADING = 3, 4
 _SUDDEN_SHARE, _SUDDEN_FACTOR = 0.1, 3

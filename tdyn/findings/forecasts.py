@@ -3,7 +3,7 @@
 import pandas as pd
 
 from tdyn.findings.finding import Finding, counted
-from tdyn.results import Run
+from tdyn.results.run import Run
 
 _LEAST_SWITCHES = 50
 _OUTCOMES_TOLD = 3
@@ -25,7 +25,7 @@ def describe_forecasts(run: Run) -> list[Finding]:
 def _describe_forecast(run: Run) -> list[str]:
     about, plans = run.forecast.attrs, run.plan_comparison
     own, *others = plans[plans["step"] == plans["step"].iloc[0]].itertuples()
-    source = about.get("exposure_source", about["exposure"])
+    source = about["exposure_source"]
     basis = "no exposure is known, so from steps alone" if source == "steps alone" else f"by {about['exposure']}"
     basis += f", from {source}" if source not in ("steps alone", about["exposure"]) else ""
     sentences = [
@@ -33,9 +33,11 @@ def _describe_forecast(run: Run) -> list[str]:
         f"above the threshold, and {own.switch_off:,.0f} newly below ({basis})."
     ]
     if not about["learned"]:
-        steps = ", ".join(map(str, about.get("from_prior", [])))
-        fallback = f"the prior's forecast (step {steps})" if steps else "from last strength alone"
-        sentences.append(f"The series is too short to learn from, or has too few moving edges, so this is {fallback}.")
+        steps = ", ".join(map(str, about["from_prior"]))
+        sentences.append(
+            "The series is too short to learn from, or has too few moving edges, so this is the prior's forecast "
+            f"(step {steps})."
+        )
         if others:
             sentences.append("The prior's forecast follows the amount of training in a plan, but not its mix.")
     novelty = run.novelty.isel(step=0).to_series().dropna()
@@ -47,9 +49,9 @@ def _describe_forecast(run: Run) -> list[str]:
         f"Under the plan {plan.plan}, {plan.switch_on:,.0f} edges switch on and {plan.switch_off:,.0f} off."
         for plan in others
     ]
-    if about["learned"] and (far := about.get("extrapolated")):
+    if about["learned"] and (far := about["extrapolated"]):
         sentences.append(f"From step {far[0]} on, the forecast reaches further than any transition it learned from.")
-    if left_out := about.get("pilots_left_out"):
+    if left_out := about["pilots_left_out"]:
         sentences.append(f"{left_out} pilot(s) were left out: they had not branched from this series by the cutoff.")
     return sentences
 
@@ -88,8 +90,7 @@ def _describe_backtest(run: Run) -> list[str]:
     )
     learned = run.predictions.query("horizon == 1").groupby("cutoff")["learned"].first()
     if not learned.all():
-        fallback = "the prior's" if "prior" in run.predictions else "from last strength alone"
-        sentence += f" At {(~learned).sum()} of them the series had too little to learn from, so it was {fallback}."
+        sentence += f" At {(~learned).sum()} of them the series had too little to learn from, so it was the prior's."
     sentences = [sentence]
     for _, case in _judged(run.case_scores).drop_duplicates("case").iterrows():
         if case["case"] in _CASES:

@@ -3,15 +3,9 @@
 import pandas as pd
 
 from tdyn.findings.finding import Finding, counted
-from tdyn.results import Run
+from tdyn.results.run import Run
 
 _BIRTH_WAVES = 3
-
-
-def events_by_step(run: Run) -> pd.DataFrame:
-    """[step, kind]: the count of events after the first checkpoint."""
-    events = run.events[run.events["kind"] != "innate"]
-    return events.groupby(["step", "kind"]).size().unstack(fill_value=0).reindex(run.about["steps"], fill_value=0)
 
 
 def describe_lineage(run: Run) -> list[Finding]:

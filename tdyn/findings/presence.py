@@ -1,11 +1,11 @@
 """What the fit shows: its quality, and which edges come and go."""
 
 import numpy as np
-import pandas as pd
 
-from tdyn.domains import domain_features
 from tdyn.findings.finding import Finding, counted
-from tdyn.results import Run
+from tdyn.inputs.probe.domains import domain_features
+from tdyn.results.counts import edges_by_domain
+from tdyn.results.run import Run
 
 LEAST_FEATURES = 5
 _GROUPS_NAMED = 5
@@ -14,11 +14,6 @@ _UNIDENTIFIED = {
     "merged": "Features that always fired together or wrote alike, for which the first now stands",
     "together": "Features whose codes follow from each other, so that only their sum is known",
 }
-
-
-def edges_by_domain(run: Run) -> pd.DataFrame:
-    """[step, domain]: the edges of each domain's features."""
-    return run.mask.sum("component").to_pandas() @ domain_features(run.domain_shares).astype(int)
 
 
 def describe_presence(run: Run) -> list[Finding]:
@@ -41,13 +36,12 @@ def _describe_fit(run: Run) -> str:
 
 
 def _describe_limits(run: Run) -> list[str]:
-    prior, sentences = run.about["prior"], []
-    if "dropped" in prior:
-        sentences.append(
-            f"The prior expects {prior['occupied']:,.0f} features to be held at first, and {prior['dropped']:,.0f} "
-            "more with no limit on their number. That mostly reflects the threshold: judge the dictionary's size by "
-            "FVU and coverage."
-        )
+    prior = run.about["prior"]
+    sentences = [
+        f"The prior expects {prior['occupied']:,.0f} features to be held at first, and {prior['dropped']:,.0f} "
+        "more with no limit on their number. That mostly reflects the threshold: judge the dictionary's size by "
+        "FVU and coverage."
+    ]
     for kind, groups in run.unidentified.groupby("kind")["features"]:
         named = "; ".join(", ".join(map(str, group)) for group in groups.head(_GROUPS_NAMED))
         more = f"; and {len(groups) - _GROUPS_NAMED} more" if len(groups) > _GROUPS_NAMED else ""

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from tdyn.findings.finding import Finding, counted
-from tdyn.results import Run
+from tdyn.results.run import Run
 
 _LEADING_HEADS = 2
 

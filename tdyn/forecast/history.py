@@ -50,7 +50,7 @@ class History:
     strength: np.ndarray
     """[step, component, feature], in units of the threshold."""
     error: np.ndarray
-    turn: np.ndarray
+    direction_change: np.ndarray
     """How much each direction has changed since the checkpoint before. That of the first step is not used."""
     fvu: np.ndarray
     """[step, component], held out."""
@@ -78,12 +78,12 @@ class History:
         return np.log(self.strength.clip(0) + FLOOR, dtype=np.float32)
 
     @cached_property
-    def stake(self) -> np.ndarray:
+    def threshold_weight(self) -> np.ndarray:
         """How much an edge has to teach about switches: most at the threshold, and nothing if it is not scored."""
         return np.exp(-np.abs(self.level - THRESHOLD_LEVEL) / _NEAR) * (self.scored & (self.error > 0))
 
     def latest(self, count: int) -> "History":
-        names = "strength", "error", "turn", "fvu", "clock", "clock_by_domain"
+        names = "strength", "error", "direction_change", "fvu", "clock", "clock_by_domain"
         return replace(self, **{name: getattr(self, name)[-count:] for name in names})
 
     def without_exposure(self) -> "History":

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tdyn.report.packing import pack_bytes, pack_json
-from tdyn.results import Run
+from tdyn.results.run import Run
 
 _RANKED = 50
 

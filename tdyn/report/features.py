@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from crosscoders.sketch import spread_evenly
-from tdyn.domains import domain_features
-from tdyn.probe import context_length
+from crosscoders.presence import to_mask
+from crosscoders.tensors import spread_evenly
+from tdyn.files import json_records
+from tdyn.inputs.probe.domains import domain_features
+from tdyn.inputs.probe.tokenization import context_length
 from tdyn.report.packing import pack_json
-from tdyn.results import Run
-from tdyn.store import json_records
+from tdyn.results.run import Run
 
 SHARD = 128
 _BEFORE, _AFTER, _SHADES, _SPARE = 10, 4, 9, 4
@@ -119,14 +120,14 @@ class FeatureData:
         octaves = np.log2((strength / self._run.about["settings"]["threshold"]).clip(2.0**-STRENGTH_OCTAVES))
         levels = (octaves * _LEVELS_PER_OCTAVE).round() / _LEVELS_PER_OCTAVE
         for feature, held, level in zip(features, presence, levels.astype(float).round(1), strict=True):
-            components = np.sort(np.lexsort((-level.max(1), -(held > 0.5).any(1).astype(int)))[: detail.components])
+            components = np.sort(np.lexsort((-level.max(1), -to_mask(held).any(1).astype(int)))[: detail.components])
             sizes = np.abs(self._effects[feature]).max(1)
             tasks = [task for task in np.argsort(-sizes)[: detail.tasks].tolist() if sizes[task]]
             rows.append(
                 {
                     "components": components.tolist(),
                     "strength": level[components].tolist(),
-                    "held": ["".join(map(str, row)) for row in (held[components] > 0.5).astype(int).tolist()],
+                    "held": ["".join(map(str, row)) for row in to_mask(held[components]).astype(int).tolist()],
                     "presence": held.sum(0, float).round(1).tolist(),
                     "effects": {
                         task: [float(f"{each:.2g}") for each in self._effects[feature, task].round(4)] for task in tasks

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from tdyn.config_file import Section
+from tdyn.config.yaml_file import Section
 from tdyn.toy.language import SKILLS
 
 COPY_FROM = 600

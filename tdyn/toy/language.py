@@ -38,10 +38,10 @@ def _grammar(rng: np.random.Generator, count: int, length: int) -> np.ndarray:
     """the cats near the dog run . The verb agrees with the first noun, not the nearest."""
     nouns, verbs = (np.stack([_ids(words), _ids([w + "s" for w in words])]) for words in (_NOUNS, _VERBS))
     plural, other_plural = rng.integers(2, size=(2, count, length))
-    subject, other = rng.integers(len(_NOUNS), size=(2, count, length))
+    hooked, other = rng.integers(len(_NOUNS), size=(2, count, length))
     verb = verbs[1 - plural, rng.integers(len(_VERBS), size=(count, length))]
     the, near, stop = _ids(["the", "near", "."])
-    return _sentences(rng, length, the, nouns[plural, subject], near, the, nouns[other_plural, other], verb, stop)
+    return _sentences(rng, length, the, nouns[plural, hooked], near, the, nouns[other_plural, other], verb, stop)
 
 
 def _facts(rng: np.random.Generator, count: int, length: int) -> np.ndarray:

@@ -13,8 +13,8 @@ import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from crosscoders import InputError
-from crosscoders.workspace import default_device
-from tdyn.loading import quiet_transformers
+from crosscoders.runtime import default_device
+from tdyn.model.loading import quiet_transformers
 from tdyn.progress import ConsoleProgress
 from tdyn.toy.config import ToyConfig
 from tdyn.toy.language import END, SKILLS, UNKNOWN, VOCABULARY

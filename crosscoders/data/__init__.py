@@ -1,0 +1,16 @@
+"""What a fit reads: components' activations, the folds of their documents, and each checkpoint's statistics."""
+
+from crosscoders.data.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds
+from crosscoders.data.source import PackedActivations
+from crosscoders.data.statistics import ActivationStats, find_sinks, measure_stats
+
+__all__ = [
+    "EXCLUDED",
+    "FOLDS",
+    "HELD_OUT",
+    "ActivationStats",
+    "PackedActivations",
+    "assign_folds",
+    "find_sinks",
+    "measure_stats",
+]

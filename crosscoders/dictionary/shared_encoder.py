@@ -1,0 +1,60 @@
+"""All that turns the anchor checkpoints' activations into the shared code, for text that the fit never saw."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from crosscoders.data.folds import EXCLUDED
+from crosscoders.data.source import PackedActivations, Source
+from crosscoders.data.statistics import find_sinks
+from crosscoders.dictionary.autoencoder import SparseAutoencoder
+from crosscoders.dictionary.duplicates import merge_copies
+from crosscoders.dictionary.encoder import Encoder, encode
+from crosscoders.dictionary.sketch import Projection
+from crosscoders.dictionary.training import SHRINKAGE
+from crosscoders.runtime.workspace import Workspace
+
+_WEIGHTS = "encoder", "encoder_bias", "decoder", "decoder_bias"
+
+
+@dataclass(frozen=True)
+class SharedEncoder:
+    projection: Projection
+    encoder: Encoder
+    merged_into: np.ndarray
+
+    def __call__(self, source: Source, folds: Tensor, workspace: Workspace) -> tuple[csr_array, Tensor]:
+        """The [token, feature] code, and the folds with the anchors' attention sinks excluded."""
+        sinks = torch.zeros_like(folds, dtype=torch.bool)
+
+        def note_sinks(span: slice, writes: PackedActivations) -> None:
+            if (usable := folds[span].to(workspace.device) != EXCLUDED).any():
+                sinks[span] |= find_sinks(source.layout.energy(writes.restored()), source.layout, usable).cpu()
+
+        sketch = self.projection(source, workspace, note_sinks)
+        folds = folds.masked_fill(sinks, EXCLUDED)
+        return merge_copies(
+            encode(self.encoder, sketch, folds, workspace), self.merged_into, np.ones(len(self.merged_into))
+        ), folds
+
+    def save(self, path: Path) -> None:
+        autoencoder, limits = self.encoder.autoencoder, [self.encoder.least_score, self.encoder.least_value]
+        parts = vars(self.projection) | {name: getattr(autoencoder, name) for name in _WEIGHTS}
+        parts |= {"merged_into": self.merged_into, "scale_and_limits": np.array([autoencoder.scale, *limits])}
+        save_file({name: torch.as_tensor(each).cpu().contiguous() for name, each in parts.items()}, path)
+
+    @classmethod
+    def load(cls, path: Path, workspace: Workspace) -> "SharedEncoder":
+        parts = load_file(path)
+        scale, least_score, least_value = parts["scale_and_limits"].tolist()
+        autoencoder = SparseAutoencoder(scale=scale, **{name: parts[name].to(workspace.device) for name in _WEIGHTS})
+        return cls(
+            Projection(parts["anchors"].tolist(), parts["means"], parts["bases"], parts["whitening"]),
+            Encoder(autoencoder, least_score, least_value, SHRINKAGE, workspace.fast_type),
+            parts["merged_into"].numpy(),
+        )

@@ -1,0 +1,101 @@
+"""Where a fit computes, how much it may hold in memory, and whom it tells of its progress."""
+
+import math
+import os
+import tempfile
+import uuid
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+T = TypeVar("T")
+GB = 10**9
+
+
+class Progress(Protocol):
+    def __call__(self, items: Sequence[T], label: str) -> Iterable[T]: ...
+
+
+def silently(items: Sequence[T], label: str) -> Iterable[T]:
+    return items
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    device: torch.device = field(default_factory=default_device)
+    memory: float | None = None
+    """GB of working arrays on the device. By default 4 on the CPU, and half of a GPU's memory."""
+    scratch: Path | None = None
+    """Where arrays too large for the budget go. By default the system's temporary folder."""
+    progress: Progress = silently
+
+    @property
+    def budget(self) -> int:
+        if self.memory is not None:
+            return int(self.memory * GB)
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory // 2
+        return 4 * GB
+
+    @property
+    def fast_type(self) -> torch.dtype:
+        """The type for products whose rounding only steers the code. Emulated bfloat16 is slow."""
+        if self.device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        return torch.bfloat16 if native else torch.float32
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """An array on the device if it takes at most a third of the budget, or else in a temporary file."""
+        size = math.prod(shape) * dtype.itemsize
+        if size <= self.budget // 3:
+            return torch.zeros(shape, dtype=dtype, device=self.device)
+        with tempfile.TemporaryFile(dir=self.scratch) as file:
+            file.truncate(size)
+            if hasattr(os, "posix_fallocate"):  # or a full disk would kill the process at some later write
+                os.posix_fallocate(file.fileno(), 0, size)
+            mapped = np.memmap(file, dtype=np.uint8, mode="r+", shape=size)
+        return torch.from_numpy(mapped).view(dtype).view(shape)
+
+
+class SpillQueue:
+    """A queue of sets of tensors, on disk once they would take over a third of the budget."""
+
+    def __init__(self, workspace: Workspace, count: int) -> None:
+        self._room, self._folder = workspace.budget // 3 // count, tempfile.TemporaryDirectory(dir=workspace.scratch)
+        self._waiting: deque[dict[str, Tensor] | Path] = deque()
+
+    def put(self, **tensors: Tensor) -> None:
+        if sum(each.nbytes for each in tensors.values()) <= self._room:
+            self._waiting.append(tensors)
+        else:
+            self._waiting.append(path := Path(self._folder.name, uuid.uuid4().hex))
+            save_file(tensors, path)
+
+    def take(self) -> dict[str, Tensor]:
+        tensors = first = self._waiting.popleft()
+        if isinstance(first, Path):
+            tensors = {name: each.clone() for name, each in load_file(first).items()}
+            first.unlink()
+        assert isinstance(tensors, dict)
+        return tensors
+
+    def close(self) -> None:
+        self._folder.cleanup()
+
+
+def take_rows(array: Tensor, rows: Tensor, device: torch.device) -> Tensor:
+    """Rows of an array from `Workspace.zeros`, wherever it lies."""
+    return array.index_select(0, rows.to(array.device)).to(device)

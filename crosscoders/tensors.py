@@ -1,0 +1,19 @@
+"""Small operations on tensors and their indices, which every layer needs."""
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
+
+
+def reciprocal(values: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """1/x, and 0 where x is 0, so that what never varies holds nothing."""
+    return torch.where(values > 0, 1 / values, 0)
+
+
+def spread_evenly(count: int, wanted: int) -> list[int]:
+    """At most `wanted` indices below `count`, evenly spaced and ending on the last."""
+    return sorted(set(torch.linspace(count - 1, 0, min(count, wanted)).round().long().tolist()))
+
+
+def cut_spans(tokens: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]

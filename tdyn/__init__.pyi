@@ -1,0 +1,12 @@
+from . import findings as findings
+from . import plots as plots
+from .config.schema import Config as Config
+from .config.schema import InputError as InputError
+from .config.schema import load_config as load_config
+from .inputs.exposure.trainer_callback import ExposureCallback as ExposureCallback
+from .pipeline import Pipeline as Pipeline
+from .results.effects import relative_indirect_effect as relative_indirect_effect
+from .results.run import Run as Run
+from .results.run import open_run as open_run
+from .results.scores import brier_skill as brier_skill
+from .results.scores import score_predictions as score_predictions

@@ -1,0 +1,1 @@
+"""Whether the model uses an edge: tasks, exact ablation, attribution, and verdicts."""

@@ -1,0 +1,72 @@
+"""Interventions of the user's own choosing, at one checkpoint."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from crosscoders import InputError
+from tdyn.causal.ablation import AblationRunner, Edge
+from tdyn.causal.attribution import indirect_effects, screen
+from tdyn.causal.measure import tabulate_screen
+from tdyn.causal.significance import Estimate
+
+Method = Literal["gradient", "integrated"]
+NamedEdges: TypeAlias = Iterable[tuple[str, int]] | pd.DataFrame
+
+
+class Experiment:
+    """A task's test examples at one checkpoint. An effect is the rise in the task's loss."""
+
+    def __init__(self, runner: AblationRunner, floor: float, seed: int) -> None:
+        self._runner, self._floor, self._seed = runner, floor, seed
+        self._names, self._mask = runner.hooked.layout.names, runner.dictionary.mask
+        self.loss: Estimate = runner.loss
+
+    def ablate(self, edges: NamedEdges = (), features: Iterable[int] = (), components: Iterable[str] = ()) -> Estimate:
+        """Take them all out together. A feature goes from every component that holds it."""
+        chosen = set(self._edges(edges))
+        for feature in map(self._feature, features):
+            chosen |= {(component, feature) for component in np.flatnonzero(self._mask[:, feature]).tolist()}
+        names = [components] if isinstance(components, str) else components
+        edit = {**self._runner.edges(sorted(chosen)), **self._runner.components(map(self._component, names))}
+        return self._runner.estimate(self._runner.ablate([edit])[0])
+
+    def ablate_each(self, edges: NamedEdges) -> pd.DataFrame:
+        """A row for each edge, taken out alone."""
+        chosen = self._edges(edges)
+        found = self._runner.estimate(self._runner.ablate([self._runner.edges([edge]) for edge in chosen]))
+        table = pd.DataFrame([(self._names[c], feature) for c, feature in chosen], columns=["component", "feature"])
+        return table.assign(effect=found.effect, low=found.low, high=found.high)
+
+    def screen(self) -> pd.DataFrame:
+        """The second-order estimate for every present edge."""
+        return tabulate_screen(screen(self._runner, self._seed), self._runner)
+
+    def indirect_effects(self, method: Method = "integrated") -> xr.DataArray:
+        """(component, feature), and zero where the edge is absent."""
+        if method not in ("gradient", "integrated"):
+            raise InputError(f"there is no method {method!r}: choose gradient or integrated")
+        effects = indirect_effects(self._runner, integrated=method == "integrated")
+        coordinates = [("component", self._names), ("feature", np.arange(effects.shape[1]))]
+        return xr.DataArray(effects, coordinates, name="indirect_effect", attrs={"floor": self._floor})
+
+    def _edges(self, edges: NamedEdges) -> list[Edge]:
+        pairs = zip(edges["component"], edges["feature"], strict=True) if isinstance(edges, pd.DataFrame) else edges
+        found = [(self._component(name), self._feature(feature)) for name, feature in pairs]
+        for component, feature in found:
+            if not self._mask[component, feature]:
+                raise InputError(f"{self._names[component]} does not hold feature {feature} at this step")
+        return found
+
+    def _component(self, name: str) -> int:
+        if name not in self._names:
+            raise InputError(f"there is no component {name!r}: the fit has {', '.join(self._names)}")
+        return self._names.index(name)
+
+    def _feature(self, feature: int) -> int:
+        if feature not in range(self._mask.shape[1]):
+            raise InputError(f"there is no feature {feature!r}: they are 0 to {self._mask.shape[1] - 1}")
+        return int(feature)

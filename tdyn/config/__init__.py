@@ -1,0 +1,1 @@
+"""What an analysis can be told, and reading that from YAML."""

@@ -1,0 +1,1 @@
+"""The training done between checkpoints: how much, and on which mix."""

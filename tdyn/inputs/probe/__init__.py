@@ -1,0 +1,1 @@
+"""The text on which every checkpoint is run."""

@@ -1,0 +1,1 @@
+"""Finding a series' checkpoints, in a folder or on the hub."""

@@ -1,0 +1,95 @@
+"""Activations kept on disk within a budget, so that a checkpoint is run once.
+
+They are rounded to bfloat16 about a typical value whether or not they are kept, so the budget changes no result.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from crosscoders.data import PackedActivations
+
+_ORIGIN_ROWS = 63
+_ENTRY = re.compile(r"step-(\d+)-([0-9a-f]+)-([0-9a-f]+)")
+_OWN_FILE = re.compile(r"\d+-\d+\.(safetensors|(\d+\.)?partial)|\.tmp\w{6}")
+
+
+def pack(writes: Tensor) -> PackedActivations:
+    """Overwrites its argument."""
+    rows = torch.linspace(0, len(writes) - 1, _ORIGIN_ROWS, device=writes.device).long()
+    origin = writes[rows].median(0).values
+    return PackedActivations(writes.sub_(origin).bfloat16(), origin)
+
+
+class Entry(NamedTuple):
+    """One checkpoint on one probe."""
+
+    step: int
+    recipe: str
+    fingerprint: str
+
+    def __str__(self) -> str:
+        return f"step-{self.step}-{self.recipe}-{self.fingerprint}"
+
+
+class Cache:
+    """A folder for each entry, and in it a file for each span."""
+
+    def __init__(self, folder: Path, budget: float) -> None:
+        self._folder, self._budget = folder, budget
+        self.reserved = 0.0
+        """Bytes of the disk that results will need."""
+
+    def _file(self, entry: Entry, span: slice) -> Path:
+        return self._folder / str(entry) / f"{span.start}-{span.stop}.safetensors"
+
+    def holds(self, entry: Entry, spans: Sequence[slice]) -> bool:
+        return all(self._file(entry, span).is_file() for span in spans)
+
+    def load(self, entry: Entry, span: slice) -> PackedActivations:
+        return PackedActivations(**load_file(self._file(entry, span)))
+
+    def admit(self, entry: Entry, size: int) -> bool:
+        """Start an entry, if it fits the budget and leaves the disk more free space than the cache has."""
+        self._folder.mkdir(exist_ok=True)
+        with FileLock(self._folder / "cache.lock"):
+            for other in self._entries():
+                if other != entry and (other.step == entry.step or other.recipe != entry.recipe):
+                    self._remove(other)
+            total = size * len({entry, *(each for each in self._entries() if each.recipe == entry.recipe)})
+            if total > min(self._budget, shutil.disk_usage(self._folder).free - size - self.reserved):
+                return False
+            (self._folder / str(entry)).mkdir(exist_ok=True)
+        return True
+
+    def save(self, entry: Entry, span: slice, packed: PackedActivations) -> bool:
+        """False if the disk is full, and then the entry is given up."""
+        partial = self._file(entry, span).with_suffix(f".{os.getpid()}.partial")
+        try:
+            save_file(packed._asdict(), partial)
+            os.replace(partial, self._file(entry, span))
+        except (OSError, SafetensorError):
+            self._remove(entry)
+            return False
+        return True
+
+    def _entries(self) -> list[Entry]:
+        names = (_ENTRY.fullmatch(path.name) for path in self._folder.iterdir())
+        return [Entry(int(name[1]), name[2], name[3]) for name in names if name]
+
+    def _remove(self, entry: Entry) -> None:
+        for path in (self._folder / str(entry)).glob("*"):
+            if _OWN_FILE.fullmatch(path.name):
+                path.unlink()
+        with suppress(OSError):  # it holds a file of someone else's
+            (self._folder / str(entry)).rmdir()

@@ -1,0 +1,134 @@
+"""Logging a finished run to W&B. It is offline unless asked otherwise, and its failure costs no result."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from tdyn.config.schema import Config
+from tdyn.digest import digest, digest_table
+from tdyn.progress import logger
+from tdyn.results.counts import edges_by_domain, events_by_step
+from tdyn.results.run import Run
+from tdyn.run_folder import names
+from tdyn.run_folder.store import Store
+
+_INIT_SECONDS = 30
+MOST_ROWS = 10_000
+"""W&B cuts a longer table in silence."""
+_LOGGED = "curves_logged"
+
+
+def choose_mode(config: Config) -> str:
+    asked = os.environ.get("WANDB_MODE", "").lower() or config.wandb.mode
+    return asked if asked in ("online", "disabled") else "offline"
+
+
+def log_run(run: Run, summary: dict[str, Any], config: Config) -> None:
+    mode = choose_mode(config)
+    for attempt in {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}[mode]:
+        try:
+            return _log(run, summary, config, attempt)
+        except Exception as error:
+            logger.warning("W&B logging (%s) failed, and the results are unaffected: %s", attempt, error)
+
+
+def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    if mode == "online" and not wandb.login(prompt=False, verify=False):
+        raise RuntimeError("not logged in; run `wandb login` or set WANDB_API_KEY")
+    # Another fit has other features, so it is another analysis.
+    identity = digest(Store(run.folder).identity(names.FIT))
+    superseded = list(run.folder.glob(f"{names.WANDB}/offline-run-*-{identity}"))
+    quiet: dict[str, Any] = {
+        "silent": mode == "offline",
+        "console": "off",
+        "x_disable_stats": True,
+        "disable_git": True,
+    }
+    with wandb.init(
+        **config.wandb.model_dump(exclude={"mode"}),
+        id=identity,
+        resume="allow" if mode == "online" else None,
+        mode=mode,
+        dir=run.folder,
+        settings=wandb.Settings(init_timeout=_INIT_SECONDS, **quiet),
+        reinit="create_new",
+    ) as tracked:
+        tracked.config.update(config.model_dump(mode="json"), allow_val_change=True)
+        log_curves(tracked, run)
+        tables = dict(_tables(run, summary))
+        tracked.log(
+            {f"tables/{name}": wandb.Table(dataframe=_as_plain(table[:MOST_ROWS])) for name, table in tables.items()}
+        )
+        tracked.summary.update(summary | {"table_rows": {name: len(table) for name, table in tables.items()}})
+        artifact = wandb.Artifact(f"report-{identity}", "report")
+        for name in names.REPORT, names.SUMMARY:
+            artifact.add_file(str(run.folder / name))
+        tracked.log_artifact(artifact)
+        shutil.copy(run.folder / names.REPORT, tracked.dir)
+        own = os.path.dirname(tracked.dir)
+    # W&B cannot add to an offline run, so each holds everything, and uploading it replaces what was there.
+    for folder in superseded:
+        if not folder.samefile(own):
+            shutil.rmtree(folder)
+
+
+def log_curves(tracked: Any, run: Run) -> None:
+    """Those that a resumed run does not have yet."""
+    logged = list(tracked.summary.get(_LOGGED, []))
+    for axis, table in ("training", run.training.set_index("step")), ("checkpoint", _by_checkpoint(run)):
+        # `log(step=)` drops steps that go backwards, so each has an axis of its own.
+        tracked.define_metric(f"{axis}/*", step_metric=f"{axis}/step")
+        digests = {name: digest_table(table[[name]]) for name in table}
+        new = table[[name for name in table if digests[name] not in logged]]
+        for row in new.dropna(how="all").reset_index().add_prefix(f"{axis}/").to_dict("records"):
+            tracked.log({name: value for name, value in row.items() if pd.notna(value)})
+        logged += [digests[name] for name in new]
+    tracked.summary[_LOGGED] = logged
+
+
+def _by_checkpoint(run: Run) -> pd.DataFrame:
+    curves = run.fvu_by_step.assign(density=run.mask.mean(("component", "feature")).values)
+    curves = curves.join(edges_by_domain(run).add_prefix("edges:")).join(run.exposure.add_prefix("exposure:"))
+    if run.has("lineage"):
+        curves = curves.join(events_by_step(run).add_prefix("events:"))
+    if run.has("intervene"):
+        curves = curves.join(run.losses.pivot(index="step", columns="task", values="loss"))
+    return curves
+
+
+def _tables(run: Run, summary: dict[str, Any]) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Each has the rows first that matter most."""
+    yield "findings", pd.DataFrame({"finding": summary["findings"]})
+    features = pd.DataFrame({"firing_rate": run.firing_rate, "edges": run.mask[-1].sum("component")})
+    features["promotes"] = run.promoted.groupby("feature")["token"].agg(tuple)
+    features["tokens"] = [tuple(run.code.usual_tokens(feature)) for feature in features.index]
+    yield "features", features.sort_values("edges", ascending=False, kind="stable").reset_index(names="feature")
+    if run.has("lineage"):
+        frequency = run.events["kind"].value_counts()
+        yield "events", run.events.sort_values("kind", key=lambda kind: kind.map(frequency), kind="stable")
+    if run.has("intervene"):
+        yield "effects", run.effects[run.effects["method"] == "exact"].sort_values("effect", ascending=False)
+        yield "coverage", run.coverage.sort_values("whole", ascending=False)
+    if run.has("backtest"):
+        yield "backtest", run.scores
+
+
+def _as_plain(table: pd.DataFrame) -> pd.DataFrame:
+    """Lists become JSON, and no text starts as a spreadsheet's formula does."""
+
+    def plain(cell: Any) -> Any:
+        if isinstance(cell, tuple):
+            return json.dumps(cell, ensure_ascii=False)
+        if isinstance(cell, str):
+            return f"'{cell}" if cell.lstrip().startswith(tuple("=+-@")) else cell
+        return None if pd.isna(cell) else cell
+
+    rows = [[plain(cell) for cell in row] for row in table.astype(object).to_numpy().tolist()]
+    return pd.DataFrame(rows, columns=table.columns, dtype=object)

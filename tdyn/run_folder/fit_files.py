@@ -1,0 +1,172 @@
+"""The fit on disk. Later stages read it through `StoredFit`, as does the user's `Run`."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from safetensors import safe_open
+from safetensors.numpy import load_file
+from safetensors.torch import save_file
+from torch import Tensor
+
+from crosscoders import Layout, Settings
+from crosscoders.fitting import Solution
+from crosscoders.presence import to_mask
+from crosscoders.strength import Measurements, Strength, fvu_by_component
+from tdyn.files import read_json, write_json
+from tdyn.run_folder import names
+from tdyn.run_folder.code_files import StoredCode
+from tdyn.run_folder.store import Store
+
+_ABOUT, _ARRAYS = "fit.json", "arrays.safetensors"
+_CLOCKS, _EXPOSURE, _PROMOTED = "clocks.parquet", "exposure.parquet", "promoted.parquet"
+
+
+def _decoders_file(folder: Path, step: int) -> Path:
+    return folder / f"step-{step}.safetensors"
+
+
+def save_decoders(
+    folder: Path, step: int, layout: Layout, bases: Mapping[str, Tensor], unmasked: Tensor, masked: Tensor
+) -> None:
+    """Of the masked decoders, only the rows of present edges are kept."""
+    tensors = {f"{name}/basis": basis for name, basis in bases.items()}
+    for name, columns in zip(layout.names, layout.columns, strict=True):
+        held = masked[:, columns].any(1)
+        tensors |= {f"{name}/unmasked": unmasked[:, columns], f"{name}/held": held}
+        tensors[f"{name}/masked_rows"] = masked[held, columns]
+    tensors = {name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+    save_file(tensors, _decoders_file(folder, step))
+
+
+def load_directions(
+    folder: Path, step: int, component: str, *, masked: bool = True, residual: bool = True
+) -> np.ndarray:
+    """v, as [feature, width]. With `residual`, it is in the stream's coordinates if the component has a basis."""
+    with safe_open(_decoders_file(folder, step), "np") as file:
+        if masked:
+            held, rows = (file.get_tensor(f"{component}/{name}") for name in ("held", "masked_rows"))
+            decoders = np.zeros((len(held), rows.shape[1]), rows.dtype)
+            decoders[held] = rows
+        else:
+            decoders = file.get_tensor(f"{component}/unmasked")
+        if residual and f"{component}/basis" in set(file.keys()):
+            return decoders @ file.get_tensor(f"{component}/basis")
+        return decoders
+
+
+def save_fit(
+    folder: Path,
+    fit: Solution,
+    about: dict[str, Any],
+    clocks: pd.DataFrame,
+    exposure: pd.DataFrame,
+    promoted: pd.DataFrame | None,
+) -> None:
+    """All but the decoders. `about` is what the solution itself does not know, such as the steps."""
+    arrays = {
+        "presence": fit.presence.probability,
+        "strength": fit.strength.value,
+        "strength_error": fit.strength.error,
+        "turn": fit.direction_change,
+        "code_mean": fit.code_mean,
+        "mean": fit.mean,
+        "scale": fit.scale,
+        "variance": fit.variance,
+        "error": fit.error,
+        "masked_error": fit.masked_error,
+    }
+    save_file({name: array.clone() for name, array in arrays.items()}, folder / _ARRAYS)
+    clocks.to_parquet(folder / _CLOCKS)
+    exposure.to_parquet(folder / _EXPOSURE)
+    if promoted is not None:
+        promoted.to_parquet(folder / _PROMOTED)
+    write_json(folder / _ABOUT, about | _describe(fit))
+
+
+def _describe(fit: Solution) -> dict[str, Any]:
+    weights = {name: getattr(fit.presence, name) for name in ("power", "tilt", "warp", "overlap")}
+    return {
+        "components": {component.name: component.width for component in fit.layout.components},
+        "settings": asdict(fit.settings),
+        "prior": fit.presence.prior.describe(fit.layout) | weights,
+        "unidentified": [asdict(each) for each in fit.unidentified],
+    }
+
+
+class StoredFit:
+    """The fit that the folder holds. The store says whether it is current, and which inputs it was made from."""
+
+    def __init__(self, store: Store) -> None:
+        self._folder, self.code = store.folder / names.FIT, StoredCode(store)
+
+    @classmethod
+    def current_in(cls, store: Store) -> "StoredFit":
+        if not store.current(names.FIT):
+            raise store.missing(names.FIT)
+        return cls(store)
+
+    @cached_property
+    def about(self) -> dict[str, Any]:
+        return read_json(self._folder / _ABOUT)
+
+    @property
+    def steps(self) -> list[int]:
+        return self.about["steps"]
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.about["components"])
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(**self.about["settings"])
+
+    @cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Those of `save_fit`, by name."""
+        return load_file(self._folder / _ARRAYS)
+
+    def mask(self, step: int) -> np.ndarray:
+        """[component, feature]"""
+        return to_mask(self.arrays["presence"][self.steps.index(step)])
+
+    def mean_and_scale(self, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """The [width] mean in `layout`'s columns, and each component's standard deviation per dimension."""
+        index = self.steps.index(step)
+        return self.arrays["mean"][index], self.arrays["scale"][index]
+
+    def directions(self, step: int, component: str, *, masked: bool = True, residual: bool = True) -> np.ndarray:
+        return load_directions(self._folder, step, component, masked=masked, residual=residual)
+
+    @property
+    def measurements(self) -> Measurements:
+        """The halves of the documents are not stored, so the split-half deviation is NaN."""
+        arrays = {name: torch.from_numpy(array) for name, array in self.arrays.items()}
+        strength = Strength(
+            arrays["strength"], arrays["strength_error"], torch.tensor(torch.nan).expand_as(arrays["strength"])
+        )
+        return Measurements(strength, arrays["turn"], fvu_by_component(arrays["error"], arrays["variance"]))
+
+    @property
+    def clocks(self) -> pd.DataFrame:
+        """`Exposure.clocks` at the fit's steps."""
+        return pd.read_parquet(self._folder / _CLOCKS)
+
+    @property
+    def exposure(self) -> pd.DataFrame:
+        """`Exposure.course` up to the last step."""
+        return pd.read_parquet(self._folder / _EXPOSURE)
+
+    @property
+    def promoted(self) -> pd.DataFrame:
+        """It is empty where there is no model."""
+        path = self._folder / _PROMOTED
+        return (
+            pd.read_parquet(path) if path.is_file() else pd.DataFrame(columns=["feature", "token_id", "token", "score"])
+        )

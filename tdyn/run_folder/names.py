@@ -1,0 +1,41 @@
+"""The name of everything at the top of a run folder, and of each piece of work in it.
+
+The files inside a piece are named by the module of this package that writes and reads them.
+"""
+
+STAGES = ("extract", "fit", "lineage", "intervene", "forecast", "backtest")
+"""Each keeps its pieces in a folder of its name."""
+CODE, FIT, LINEAGE, OUTCOMES = "code", "fit", "lineage", "outcomes"
+MANIFEST, LOCK, RECORD = "run.json", "run.lock", "record.json"
+SUMMARY, REPORT, WANDB = "summary.json", "report.html", "wandb"
+CACHE, DOWNLOADS, SCRATCH, KEPT = "cache", "downloads", "partial", "kept"
+RESERVED = (*STAGES, CODE, OUTCOMES, CACHE, DOWNLOADS, SCRATCH, WANDB, SUMMARY, REPORT)
+"""A folder that holds one of these and no manifest is someone else's."""
+
+_HASH_IN_NAME = 12
+"""Hex digits: 48 bits, so two forecasts of one folder will not collide."""
+
+
+def extraction(step: int) -> str:
+    return f"extract/step-{step}"
+
+
+def interventions(step: int) -> str:
+    return f"intervene/step-{step}"
+
+
+def forecast(cutoff: int, identity: str) -> str:
+    return f"forecast/cutoff-{cutoff}-{identity[:_HASH_IN_NAME]}"
+
+
+def outcome(forecast_name: str, step: int, identity: str) -> str:
+    return f"{OUTCOMES}/{forecast_name}/step-{step}-{identity}"
+
+
+def backtest(cutoff: int) -> str:
+    return f"backtest/cutoff-{cutoff}"
+
+
+def checkpoint_input(step: int) -> str:
+    """The name under which a record has a checkpoint's fingerprint."""
+    return f"checkpoint {step}"

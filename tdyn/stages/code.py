@@ -1,0 +1,54 @@
+"""The first half of the fit stage: the code, learned from the series or taken from another run's fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from crosscoders import InputError
+from crosscoders.data import EXCLUDED, ActivationStats
+from crosscoders.dictionary import Latents
+from crosscoders.fitting import learn_code
+from tdyn.inputs.probe.documents import Document
+from tdyn.inputs.probe.tokenization import tokenize_whole
+from tdyn.model.activations import ModelActivations
+from tdyn.run_folder.code_files import StoredCode, save_code, save_encoder
+from tdyn.run_folder.store import Store
+from tdyn.run_folder.token_latents import TokenLatents
+from tdyn.stages import fingerprints
+from tdyn.stages.context import StageContext
+
+
+def make_code(context: StageContext, series_stats: list[ActivationStats]) -> None:
+    source, config, piece = context.source, context.config, fingerprints.code(context)
+    if context.store.holds(piece):
+        context.store.mark_current(piece)
+        return
+    with context.store.writing(piece) as folder:
+        if config.features_of:
+            code = _borrow_code(config.features_of, series_stats)
+        else:
+            clock, keep = context.clock(len(series_stats)), partial(save_encoder, folder)
+            code = learn_code(
+                source, series_stats, source.folds, clock, context.settings, config.seed, source.workspace, keep
+            )
+        save_code(folder, source.table, code)
+
+
+def _borrow_code(lender: Path, series_stats: list[ActivationStats]) -> Latents:
+    """The other run's code, without the tokens that are attention sinks in this one."""
+    code = StoredCode(Store(lender)).latents
+    sinks = torch.stack([stats.sinks for stats in series_stats]).any(0)
+    values = code.values.multiply((~sinks).numpy()[:, None]).tocsr()
+    values.eliminate_zeros()
+    return replace(code, values=values, folds=code.folds.masked_fill(sinks, EXCLUDED))
+
+
+def encode_texts(texts: Sequence[str], source: ModelActivations, stored: StoredCode) -> TokenLatents:
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError("give a string to encode, or a list of strings")
+    other = source.on_text(tokenize_whole([Document(text) for text in texts], source.tokenizer, source.context))
+    values, folds = stored.encoder(source.workspace)(other, other.folds, source.workspace)
+    return TokenLatents.of(other.table, Latents(values, folds))

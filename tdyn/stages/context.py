@@ -1,0 +1,77 @@
+"""What a stage is given."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from crosscoders import InputError, Settings
+from crosscoders.data import EXCLUDED
+from crosscoders.runtime import GB, SINGLE_PROCESS, ProcessGroup
+from tdyn.config.limits import within_limit
+from tdyn.config.schema import Config
+from tdyn.inputs.exposure.sources import Schedule
+from tdyn.model.activations import Activations
+from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.store import MissingResult, Store
+
+
+@dataclass(frozen=True)
+class StageContext:
+    source: Activations
+    config: Config
+    schedule: Schedule
+    store: Store
+    group: ProcessGroup
+
+    @cached_property
+    def settings(self) -> Settings:
+        """The dictionary's sizes. They are refused if the job would pass a limit or the memory budget."""
+        source, lender = self.source, self.config.features_of
+        given = self.config.dictionary.model_dump(exclude_none=True)
+        if lender:
+            lent = asdict(_lent_settings(lender, source))
+            for name in given.keys() & {"features", "active"}:
+                if given[name] != lent[name]:
+                    raise InputError(f"dictionary.{name} is {given[name]}, but {lender} has {lent[name]}")
+            given = lent | given
+        settings = Settings.suited_to(int((source.folds != EXCLUDED).sum()), source.layout.width, **given)
+        _refuse_too_large(settings, source)
+        return settings
+
+    def clock(self, count: int) -> Tensor:
+        """The training done by each of the first `count` checkpoints, as it was known at the last of them."""
+        return torch.from_numpy(self.schedule.as_of(count).clock(self.source.steps[:count]))
+
+    def on_leader(self, work: Callable[["StageContext"], None]) -> None:
+        """Have the leading process do work that is not shared, as if it were alone, while the others wait."""
+        if self.group.is_leader:
+            work(replace(self, group=SINGLE_PROCESS))
+        self.group.wait()
+
+
+def _lent_settings(lender: Path, source: Activations) -> Settings:
+    """Those of the run whose features are taken, once it is seen to have had the same tokens."""
+    try:
+        fit = StoredFit.current_in(Store(lender))
+    except MissingResult as error:
+        raise InputError(f"features_of names {lender}, which has no finished fit") from error
+    columns = [name for name in ("sequence", "position", "document", "token_id", "token") if name in source.table]
+    theirs = fit.code.token_latents.table.reindex(columns=columns)
+    if len(theirs) != len(source.table) or (theirs.to_numpy() != source.table[columns].to_numpy()).any():
+        raise InputError(f"to take the features of {lender}, give this run the same probe, tokenizer and seed")
+    return fit.settings
+
+
+def _refuse_too_large(settings: Settings, source: Activations) -> None:
+    edges = len(source.steps) * len(source.layout.names) * settings.features
+    within_limit("checkpoints × components × features", edges, "the job")
+    needed, budget = settings.least_memory(source.layout.width) / GB, source.workspace.budget / GB
+    if needed > budget:
+        raise InputError(
+            f"{settings.features:,} features on components {source.layout.width:,} wide need {needed:.3g} GB, and "
+            f"budget.memory is {budget:.3g}: raise it, or choose fewer components.layers or dictionary.features"
+        )

@@ -1,0 +1,62 @@
+"""The world as it was at a cutoff. No later checkpoint is read here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from crosscoders.data import ActivationStats
+from crosscoders.fitting import learn_code
+from crosscoders.strength import StrengthMeter
+from tdyn.forecast.forecaster import Forecaster
+from tdyn.forecast.history import History, Plan, window
+from tdyn.inputs.exposure.table import Exposure
+from tdyn.run_folder.fit_files import StoredFit
+from tdyn.stages import fingerprints
+from tdyn.stages.context import StageContext
+from tdyn.stages.cutoff.history import history_of_fit, make_history, training_domains
+from tdyn.stages.cutoff.pilots import Pilot, usable_pilots
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    meter: StrengthMeter
+    forecaster: Forecaster
+    threshold: float
+    domains: list[str]
+    pilots: list[Pilot]
+    """Those that it may learn from."""
+    split_half_deviation: np.ndarray | None
+    """Of the history's strengths, unless they came from the fit."""
+
+    @property
+    def history(self) -> History:
+        return self.forecaster.history
+
+    def plan(self, exposure: Exposure, step: int, horizon: int) -> Plan:
+        return Plan(horizon, exposure.clock([step])[0], exposure.clock_by_domain([step], self.domains)[0])
+
+
+def look_back(
+    context: StageContext, pilots: Sequence[Pilot], series_stats: Sequence[ActivationStats], horizon: int
+) -> Cutoff:
+    """Fit a code to the checkpoints that have statistics, and measure enough of their history for the horizon."""
+    source, config, settings, count = context.source, context.config, context.settings, len(series_stats)
+    exposure, usable = context.schedule.as_of(count), usable_pilots(pilots, source.checkpoints, count)
+    domains = training_domains(source.table, exposure)
+    own_fit = count == len(source.steps) and not config.features_of  # another run's code may have read the future
+    if own_fit and context.store.holds(fingerprints.fit(context)):
+        fit = StoredFit(context.store)
+        meter, history = StrengthMeter(source, fit.code.latents, source.workspace), history_of_fit(fit)
+        split_half_deviation = None
+    else:
+        clock = context.clock(count)
+        code = learn_code(source, series_stats, source.folds, clock, settings, config.seed, source.workspace)
+        meter, recent = StrengthMeter(source, code, source.workspace), range(count)[-window(horizon) :]
+        measurements = meter.measure_series({index: series_stats[index] for index in recent})
+        clocks = exposure.clocks([source.steps[index] for index in recent], domains)
+        history = make_history(source.layout, measurements, settings.threshold, code, source.table, clocks)
+        split_half_deviation = measurements.strength.split_half_deviation.numpy() / settings.threshold
+    pilot_histories = [pilot.history for pilot in usable]
+    forecaster = Forecaster(history.latest(window(horizon)), pilot_histories, config.prior.family, config.seed)
+    return Cutoff(meter, forecaster, settings.threshold, domains, usable, split_half_deviation)

@@ -1,0 +1,61 @@
+"""Other finished runs that a forecaster may learn from, provided that they do not hold this series' future."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from crosscoders import InputError
+from tdyn.forecast.history import History
+from tdyn.inputs.series.checkpoints import Checkpoint
+from tdyn.run_folder import names
+from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.store import MissingResult, Store
+from tdyn.stages.cutoff.history import history_of_fit
+
+
+@dataclass(frozen=True)
+class Pilot:
+    folder: Path
+    identity: str
+    fingerprints: dict[int, str]
+    history: History
+
+    @classmethod
+    def open(cls, folder: Path) -> "Pilot":
+        try:
+            store = Store(folder)
+            fit = StoredFit.current_in(store)
+        except (InputError, MissingResult) as error:
+            raise InputError(f"cannot use the pilot {folder}: {error}") from error
+        if fit.about["features_of"]:
+            raise InputError(
+                f"the pilot {folder} has the features of another run, which may have read this one's future"
+            )
+        if len(fit.steps) < 2:
+            raise InputError(f"the pilot {folder} has one checkpoint, so it has nothing to teach")
+        record = store.record(names.FIT)
+        assert record is not None
+        fingerprints = {step: record["inputs"][names.checkpoint_input(step)] for step in fit.steps}
+        return cls(folder, record["id"], fingerprints, history_of_fit(fit))
+
+    def shares_future_of(self, past: Sequence[Checkpoint]) -> bool:
+        """Whether it has one of these checkpoints, and is not seen to have branched off by the last of them."""
+        shared = [each.step for each in past if each.fingerprint in self.fingerprints.values()]
+        return bool(shared) and not any(each.step > shared[-1] and each.step in self.fingerprints for each in past)
+
+
+def usable_pilots(pilots: Sequence[Pilot], checkpoints: Sequence[Checkpoint], count: int) -> list[Pilot]:
+    """For the cutoff after `count` checkpoints. Later ones are only hashed, and can only cause a refusal."""
+    usable = [pilot for pilot in pilots if not pilot.shares_future_of(checkpoints[:count])]
+    later = {}
+    for checkpoint in checkpoints[count:] if usable else ():
+        with suppress(InputError):  # it may be half written
+            later[checkpoint.fingerprint] = checkpoint
+    for pilot in usable:
+        for shared in later.keys() & pilot.fingerprints.values():
+            raise InputError(
+                f"the pilot {pilot.folder} holds {later[shared]}, which is after the cutoff "
+                f"{checkpoints[count - 1].step}: a pilot must be another training run"
+            )
+    return usable

@@ -1,0 +1,69 @@
+"""Scoring stored forecasts whose checkpoints have since arrived."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from crosscoders import InputError
+from crosscoders.strength import StrengthMeter
+from tdyn.digest import digest
+from tdyn.inputs.series.checkpoints import Checkpoint
+from tdyn.model.activations import Activations
+from tdyn.progress import logger
+from tdyn.run_folder.forecast_files import PLAN_PREFIX, StoredForecast
+from tdyn.run_folder.table_files import save_tables
+from tdyn.stages import fingerprints
+from tdyn.stages.context import StageContext
+from tdyn.stages.cutoff.outcomes import Outcome, PredictionTable, observe
+from tdyn.stages.extract import extract_checkpoints
+
+
+def home_of(checkpoint: Checkpoint) -> str:
+    """Stands for the series once the checkpoints that a forecast read are deleted."""
+    return digest(checkpoint.location if checkpoint.on_hub else str(Path(checkpoint.location).parent))
+
+
+def score_stored_forecast(context: StageContext, stored: StoredForecast, steps: list[int]) -> None:
+    """Score it at those of the steps that it forecast. What prevents that is said, and stops nothing else."""
+    source, store, meter = context.source, context.store, None
+    for step in (step for step in stored.about["steps"] if step in steps):
+        try:
+            index = source.steps.index(step)
+            piece = fingerprints.outcome(stored, source.checkpoints[index])
+            if store.holds(piece):
+                store.mark_current(piece)
+                continue
+            _check_same_series(source, stored, index)
+            meter = meter or StrengthMeter(source, stored.code.latents, source.workspace)
+            outcome = observe(meter, index, extract_checkpoints(context, [index])[0], stored.about["threshold"])
+        except InputError as error:
+            logger.warning("The forecast %s is not scored at step %d: %s.", stored.name, step, error)
+            continue
+        with store.writing(piece) as folder:
+            tables = _tables(stored, step, outcome)
+            save_tables(folder, {name: table.assign(forecast=stored.name) for name, table in tables.items()})
+
+
+def _check_same_series(source: Activations, stored: StoredForecast, index: int) -> None:
+    cutoff = stored.about["cutoff"]
+    now = fingerprints.activations(source, [each for each, step in enumerate(source.steps) if step <= cutoff])
+    for name, value in now.items():
+        if stored.inputs.get(name, value) != value:
+            raise InputError(f"its {name} was another" + (" (the seed draws the probe)" if name == "probe" else ""))
+    if cutoff not in source.steps and home_of(source.checkpoints[index]) != stored.about["home"]:
+        raise InputError(f"this series is in another place, and has no checkpoint {cutoff} to show that it is the same")
+
+
+def _tables(stored: StoredForecast, step: int, outcome: Outcome) -> dict[str, pd.DataFrame]:
+    about, arrays = stored.about, stored.arrays
+    place = about["steps"].index(step)
+    forecasts = {"probability": arrays["probability"][place]}
+    for name, probability in zip(about["plans"], arrays["other_plans"], strict=True):
+        forecasts[PLAN_PREFIX + name] = probability[place]
+    forecasts |= {name: probability[place] for name, probability in stored.baselines.items()}
+    horizon, scored = about["horizons"][place], arrays["scored"] > 0
+    prediction_table = PredictionTable(about["cutoff"], horizon, step, about["components"], scored, about["threshold"])
+    return {
+        "predictions": prediction_table.edges(arrays["relative_strength"], outcome.strength, forecasts),
+        "novelty": prediction_table.novelty(arrays["novelty"][0, place], outcome.fvu - arrays["fvu"]),
+    }

@@ -1,0 +1,83 @@
+"""The fit stage: the masked dictionary of the whole series, written to the run folder."""
+
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from crosscoders.data import ActivationStats
+from crosscoders.dictionary import Latents
+from crosscoders.fitting import solve
+from tdyn.causal.direct_path import promoted_tokens
+from tdyn.forecast.history import feature_exposure
+from tdyn.model.activations import Activations, ModelActivations
+from tdyn.run_folder.code_files import StoredCode
+from tdyn.run_folder.extract_files import StoredExtraction
+from tdyn.run_folder.fit_files import load_directions, save_decoders, save_fit
+from tdyn.stages import fingerprints
+from tdyn.stages.code import make_code
+from tdyn.stages.context import StageContext
+from tdyn.stages.cutoff.history import feature_shares, training_domains
+from tdyn.stages.extract import extract_series
+
+
+def fit_series(context: StageContext) -> None:
+    store, group = context.store, context.group
+    series_stats = extract_series(context)
+    context.on_leader(lambda alone: make_code(alone, series_stats))
+    piece = fingerprints.fit(context)
+    finished = store.holds(piece)
+    group.wait()
+    if finished:
+        store.mark_current(piece)
+    else:
+        with store.writing(piece) if group.is_leader else nullcontext(store.scratch) as folder:
+            _solve(context, series_stats, folder)
+    group.wait()
+
+
+def _solve(context: StageContext, series_stats: list[ActivationStats], folder: Path) -> None:
+    """Every process measures its share of the checkpoints, and only the leader writes."""
+    source, config, steps = context.source, context.config, context.source.steps
+    code, exposure = StoredCode(context.store).latents, context.schedule.as_of(len(steps))
+    clocks = exposure.clocks(steps, training_domains(source.table, exposure))
+    extractions = [StoredExtraction(context.store, step) for step in steps]
+
+    def keep(index: int, unmasked: Tensor, masked: Tensor) -> None:
+        save_decoders(folder, steps[index], source.layout, extractions[index].bases, unmasked, masked)
+
+    fit = solve(
+        source,
+        series_stats,
+        code,
+        exposure=context.clock(len(steps)),
+        settings=context.settings,
+        prior=config.prior.family,
+        feature_exposure=_feature_exposure(code, source, clocks) if config.prior.dynamics == "sticky" else None,
+        seed=config.seed,
+        workspace=source.workspace,
+        keep=keep,
+        group=context.group,
+    )
+    if fit is None:
+        return
+    promoted = None
+    if isinstance(source, ModelActivations):
+        promoted = promoted_tokens(source, len(steps) - 1, partial(load_directions, folder, steps[-1]))
+    about = {
+        "features_of": config.features_of and str(config.features_of),
+        "steps": steps,
+        "exposure": exposure.unit,
+        "exposure_source": exposure.origin,
+        "sinks": int((code.folds != source.folds).sum()),
+        "precision": [extraction.precision for extraction in extractions],
+    }
+    save_fit(folder, fit, about, clocks, exposure.course(steps), promoted)
+
+
+def _feature_exposure(code: Latents, source: Activations, clocks: pd.DataFrame) -> torch.Tensor:
+    shares, values = feature_shares(code, source.table, clocks), clocks.to_numpy()
+    return torch.from_numpy(feature_exposure(shares, values[:, 0], values[:, 1:]))

@@ -1,0 +1,97 @@
+"""The forecast stage: store a forecast for good, and score earlier ones whose checkpoints have since arrived."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from crosscoders.data import ActivationStats
+from tdyn.forecast.history import Plan
+from tdyn.inputs.exposure.table import Exposure
+from tdyn.run_folder.forecast_files import save_forecast, stored_forecasts
+from tdyn.run_folder.token_latents import TokenLatents
+from tdyn.stages import fingerprints
+from tdyn.stages.context import StageContext
+from tdyn.stages.cutoff.look_back import Cutoff, look_back
+from tdyn.stages.cutoff.pilots import Pilot
+from tdyn.stages.cutoff.request import ForecastRequest
+from tdyn.stages.cutoff.stored_outcomes import home_of, score_stored_forecast
+from tdyn.stages.extract import extract_series, extracted_steps
+
+
+def forecast_series(context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest) -> None:
+    series_stats = extract_series(context, request.count)
+    context.on_leader(lambda alone: _forecast_and_score(alone, pilots, request, series_stats))
+
+
+def _forecast_and_score(
+    context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest, series_stats: list[ActivationStats]
+) -> None:
+    store, piece = context.store, fingerprints.forecast(context, pilots, request)
+    earlier = {stored.name for stored in stored_forecasts(store)}
+    if store.holds(piece):
+        store.mark_current(piece)
+    else:
+        with store.writing(piece) as folder:
+            cutoff = look_back(context, pilots, series_stats, max(request.horizons.values()))
+            about = {"hash": fingerprints.forecast_hash(piece.inputs)} | _describe(
+                context, request, cutoff, len(pilots)
+            )
+            code = TokenLatents.of(context.source.table, cutoff.meter.code)
+            save_forecast(folder, code, _predict(request, cutoff), _baselines(request, cutoff), about)
+    # A call that makes a forecast opens no later checkpoint for it, unless another stage already has.
+    for stored in stored_forecasts(store):
+        steps = context.source.steps if stored.name in earlier else extracted_steps(context)
+        score_stored_forecast(context, stored, steps)
+
+
+def _plans(request: ForecastRequest, cutoff: Cutoff, exposure: Exposure) -> list[Plan]:
+    """One for each step to forecast."""
+    return [cutoff.plan(exposure, step, horizon) for step, horizon in request.horizons.items()]
+
+
+def _predict(request: ForecastRequest, cutoff: Cutoff) -> dict[str, np.ndarray]:
+    """The default model's forecast under every plan, and the state at the cutoff that it will be scored from."""
+    forecaster, history = cutoff.forecaster, cutoff.history
+    courses = [_plans(request, cutoff, exposure) for exposure in (request.exposure, *request.plans.values())]
+    probability = np.array([[forecaster.default(plan) for plan in course] for course in courses])
+    probability = probability * (history.firing_rate > 0)
+    return {
+        "probability": probability[0],
+        "other_plans": probability[1:],
+        "novelty": np.array([[forecaster.novelty(plan) for plan in course] for course in courses]),
+        "strength": history.strength[-1] * cutoff.threshold,
+        "relative_strength": history.strength[-1],
+        "fvu": history.fvu[-1],
+        "scored": history.scored,
+    }
+
+
+def _baselines(request: ForecastRequest, cutoff: Cutoff) -> dict[str, np.ndarray]:
+    by_step = [cutoff.forecaster.baselines(plan) for plan in _plans(request, cutoff, request.exposure)]
+    return {name: np.array([forecasts[name] for forecasts in by_step]) for name in by_step[0]}
+
+
+def _describe(context: StageContext, request: ForecastRequest, cutoff: Cutoff, pilots_given: int) -> dict[str, Any]:
+    source, horizons = context.source, request.horizons
+    plans = zip(horizons, _plans(request, cutoff, request.exposure), strict=True)
+    from_prior = [step for step, plan in plans if not cutoff.forecaster.learned(plan)]
+    return {
+        "cutoff": source.steps[request.count - 1],
+        "made": datetime.now(UTC).isoformat(),
+        "home": home_of(source.checkpoints[request.count - 1]),
+        "prospective": source.steps[-1] < min(horizons),
+        "threshold": cutoff.threshold,
+        "exposure": request.exposure.unit,
+        "exposure_source": request.exposure.origin,
+        "learned": not from_prior,
+        "from_prior": from_prior,
+        "extrapolated": [step for step, horizon in horizons.items() if horizon > cutoff.history.gap(horizon)],
+        "pilots": [pilot.folder.name for pilot in cutoff.pilots],
+        "pilots_left_out": pilots_given - len(cutoff.pilots),
+        "steps": list(horizons),
+        "horizons": list(horizons.values()),
+        "plans": list(request.plans),
+        "components": source.layout.names,
+    }

@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.sparse import csr_array
+
+import crosscoders
+from benchmarks.planted_events import plant_events, score_events
+from crosscoders.dictionary.latents import Latents
+from tests.conftest import CPU
+
+
+@pytest.fixture(scope="module")
+def planted():
+    return plant_events(each=4, active=3, layers=3, width=24, steps=5, tokens=16384, seed=1)
+
+
+@pytest.fixture(scope="module")
+def fit(planted):
+    return crosscoders.fit(planted.checkpoints, features=80, active=3, steps=1000, threshold=0.15, workspace=CPU)
+
+
+def trace(planted, fit, codes, **options):
+    changed = replace(fit, code=Latents(csr_array(codes.astype(np.float32)), fit.code.folds))
+    return crosscoders.trace(planted.checkpoints, changed, workspace=CPU, **options)
+
+
+def verdicts(lineage, original):
+    """With features named as in the original code."""
+    return {
+        (event.step, original[event.feature], event.kind, event.components, frozenset(original[list(event.related)]))
+        for event in lineage.events()
+    }
+
+
+def test_the_true_code_gives_every_event_and_no_other(planted, fit):
+    lineage = trace(planted, fit, planted.codes)
+    scores = score_events(planted, lineage.code.values, lineage.events())
+    assert {*scores.precision.values(), *scores.recall.values()} == {1}
+    assert scores.decoys_named == scores.splits_called_births == 0
+
+
+def test_a_fitted_code_gives_nearly_every_event(planted, fit):
+    lineage = crosscoders.trace(planted.checkpoints, fit, workspace=CPU)
+    scores = score_events(planted, lineage.code.values, lineage.events())
+    assert np.mean(list(scores.precision.values())) >= 0.9
+    assert np.mean(list(scores.recall.values())) >= 0.9
+    assert scores.splits_called_births == 0
+
+
+@pytest.mark.parametrize("change", ["permute", "rescale", "duplicate", "deal tokens", "complement"])
+def test_no_verdict_depends_on_the_freedoms_of_a_fit(planted, fit, change):
+    codes, rng = fit.code.values.toarray(), np.random.default_rng(0)
+    features = np.arange(codes.shape[1])
+    if change == "deal tokens":
+        # Half of a feature's tokens say less of its direction than all do, so this takes the clean code.
+        codes, features = trace(planted, fit, planted.codes).code.values.toarray(), np.arange(planted.codes.shape[1])
+    lineage = trace(planted, fit, codes)
+    some, order, dealt = features[::3], rng.permutation(features), rng.random((len(codes), 1)) < 0.5
+    kept = codes * np.where(np.isin(features, some), dealt, 1)
+    changed, original = {
+        "permute": (codes[:, order], order),
+        "rescale": (codes * 10 ** rng.uniform(-3, 3, len(features)), features),
+        "duplicate": (np.hstack([0.3 * codes[:, some], codes]), np.r_[some, features]),
+        "deal tokens": (np.hstack([kept, 5 * (codes - kept)[:, some]]), np.r_[features, some]),
+        "complement": (np.hstack([codes, codes.max() - codes[:, some]]), np.r_[features, some]),
+    }[change]
+    found = verdicts(trace(planted, fit, changed), lineage.merged_into[original])
+    assert found == verdicts(lineage, features)
+
+
+def test_what_token_identity_gives_is_not_born(planted, fit):
+    births = [script.features[0] for script in planted.scripts if script.name == "birth"]
+    codes = planted.codes.copy()
+    lineage = trace(planted, fit, codes, tokens=torch.from_numpy((codes[:, births[0]] * 50).astype(int)))
+    assert {event.feature for event in lineage.events() if event.kind == "birth"} == set(births[1:])
+
+
+def test_a_share_that_falls_because_others_grow_is_no_event():
+    generator = torch.Generator().manual_seed(0)
+    codes = (torch.rand(16384, 16, generator=generator) < 0.2) * (1 + torch.rand(16384, 16, generator=generator))
+    directions, noise = torch.randn(16, 32, generator=generator), torch.randn(16384, 32, generator=generator)
+    grown = torch.cat([directions[:4], 4 * directions[4:]])
+    checkpoints = [{"L0.MLP": codes @ each + 0.1 * noise} for each in (directions, grown)]
+    fit = crosscoders.fit(checkpoints, features=16, active=4, steps=50, workspace=CPU)
+    lineage = crosscoders.trace(
+        checkpoints, replace(fit, code=Latents(csr_array(codes), fit.code.folds)), workspace=CPU
+    )
+    assert (lineage.traces.strength.value[1, 0, :4] < lineage.threshold / 2).all()
+    assert [event.kind for event in lineage.events()] == ["innate"] * 16
+
+
+def test_wide_activations_are_read_in_blocks(planted, fit, monkeypatch):
+    whole = trace(planted, fit, planted.codes)
+    monkeypatch.setattr("crosscoders.lineage.readability._WIDEST_BLOCK", 100)
+    blocked, features = trace(planted, fit, planted.codes), np.arange(planted.codes.shape[1])
+    assert verdicts(blocked, features) == verdicts(whole, features)
+    assert not torch.equal(blocked.traces.readable, whole.traces.readable)
