@@ -2,15 +2,29 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypedDict
 
 from crosscoders.errors import InputError
 
 _LEAST_TOKENS_PER_FEATURE = 16
+"""With fewer, the regression that gives the decoders fits mostly noise."""
 _USUAL_TOKENS_PER_FEATURE = 128
+"""The default size leaves a rare feature firings in every fold."""
+
+
+class Sizes(TypedDict, total=False):
+    """The fields of `Settings` that a caller seldom gives."""
+
+    threshold: float
+    rank: int
+    anchors: int
+    steps: int
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The sizes of a fit. What a prior knows of a series is another thing, `priors.Setting`."""
+
     features: int
     active: int
     """Features that fire on a token, on average."""
@@ -25,11 +39,11 @@ class Settings:
 
     @property
     def batch(self) -> int:
-        """Tokens in a step on the code. It grows with the features, so that each fires in most batches."""
+        """A step on the code takes this many tokens: more with more features, so that each fires in most batches."""
         return min(max(self.features, 1024), 4096)
 
     def least_memory(self, width: int) -> int:
-        """Bytes that cannot be moved to disk: one checkpoint's sums by fold, and the Gram matrices and inverses."""
+        """Count the bytes that cannot move to disk: one checkpoint's sums by fold, the Gram matrices and inverses."""
         return 4 * self.features * (14 * width + 22 * self.features)
 
     @classmethod
@@ -45,7 +59,12 @@ class Settings:
         anchors: int = 12,
         steps: int = 2000,
     ) -> "Settings":
-        """Fill in what is not given. Nothing here depends on the number of checkpoints."""
+        """Fill in what is not given, from the number of usable tokens and the components' total width.
+
+        `features` is the power of two that covers the width, as far as the tokens allow, and `active` is
+        0.75 √features. `threshold` is half of an active feature's even share, 1 / (2 · active). Nothing depends on the
+        number of checkpoints, or a cutoff's forecast would know how long the series is.
+        """
         if features is None:
             affordable = 2 ** math.floor(math.log2(max(tokens / _USUAL_TOKENS_PER_FEATURE, 32)))
             features = min(2 ** math.ceil(math.log2(max(width, 128))), affordable, 16384)

@@ -6,12 +6,12 @@ from torch import Tensor
 
 
 def reciprocal(values: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
-    """1/x, and 0 where x is 0, so that what never varies holds nothing."""
+    """Give 1/x, and 0 where x is not positive, so that what never varies holds nothing."""
     return torch.where(values > 0, 1 / values, 0)
 
 
 def spread_evenly(count: int, wanted: int) -> list[int]:
-    """At most `wanted` indices below `count`, evenly spaced and ending on the last."""
+    """Choose at most `wanted` indices below `count`, evenly spaced and ending on the last."""
     return sorted(set(torch.linspace(count - 1, 0, min(count, wanted)).round().long().tolist()))
 
 

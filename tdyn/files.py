@@ -9,7 +9,6 @@ import pandas as pd
 
 
 def write_text(path: Path, text: str) -> None:
-    """Whole or not at all."""
     partial = path.with_name(path.name + ".partial")
     partial.write_text(text, encoding="utf-8")
     os.replace(partial, path)
@@ -20,7 +19,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def json_records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    """JSON has no NaN."""
+    """Turn a table into rows that JSON can hold, with None in place of NaN."""
     return table.astype(object).where(table.notna(), None).to_dict("records")
 
 

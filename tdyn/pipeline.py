@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 import xarray as xr
 
 from crosscoders import InputError, Workspace
-from crosscoders.runtime import GB, SINGLE_PROCESS, ProcessGroup, default_device, silently
+from crosscoders.runtime import GB, SINGLE_PROCESS, ProcessGroup, default_device, silently, torch_defaults
 from tdyn.causal.ablation import AblationRunner
 from tdyn.causal.direct_path import promoted_tokens
 from tdyn.causal.experiment import Experiment, Method
@@ -54,17 +54,15 @@ class Pipeline:
     ) -> None:
         """With `distributed`, the processes that `torchrun` started share the work, and must make the same calls."""
         self.config = config if isinstance(config, Config) else load_config(config)
-        self._store, self._group = Store(out), ProcessGroup.of_torchrun() if distributed else SINGLE_PROCESS
+        self._store = Store(out)
+        self._group = ProcessGroup.of_torchrun() if distributed else SINGLE_PROCESS
         if self.config.features_of == self._store.folder:
             raise InputError(
                 f"features_of names {self._store.folder}, which is the folder to be written: choose another"
             )
-        self._progress, self._speaks = ConsoleProgress(), progress and self._group.is_leader
-        device = torch.device(self.config.device or default_device())
-        if device.type == "cuda" and self._group.size > 1:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-            raise InputError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPU(s)")
+        self._progress = ConsoleProgress()
+        self._speaks = progress and self._group.is_leader
+        device = _choose_device(self.config.device, self._group)
         shown = self._progress if self._speaks else silently
         self._workspace = Workspace(device, self.config.budget.memory, self._store.scratch, shown)
         self._exposure = read_given_exposure(self.config.exposure) if self.config.exposure else None
@@ -93,7 +91,7 @@ class Pipeline:
         return [Pilot.open(folder) for folder in dict.fromkeys(self.config.pilots)]
 
     def _context(self) -> StageContext:
-        """Made anew for each call, because the run that `features_of` names may have been fitted again."""
+        """It is made anew for each call, because the run that `features_of` names may have been fitted again."""
         return StageContext(self.source, self.config, self._schedule, self._store, self._group)
 
     @cached_property
@@ -126,16 +124,16 @@ class Pipeline:
     def _stage(self, count: int | None = None, publish: bool = False) -> Iterator[StageContext]:
         """Only the first `count` checkpoints are looked at beforehand."""
         context = self._context()
-        found = None if self._introduced else overview(context, count or len(self.source.steps))
-        if found:
-            self._cache.reserved = (found.disk_gb["results"] + found.disk_gb["temporary"]) * GB
+        job = None if self._introduced else overview(context, count or len(self.source.steps))
+        if job:
+            self._cache.reserved = (job.disk_gb["results"] + job.disk_gb["temporary"]) * GB
         if self._group.broadcast(self.source.steps) != self.source.steps:
             raise InputError("the series changed while the processes were listing it: run the command again")
         with self._locked():
-            if found and self._group.is_leader:
-                refuse_full_disk(found, self._store)
-            if found and self._speaks:
-                console.print(found.about, found.cost, sep="\n")
+            if job and self._group.is_leader:
+                refuse_full_disk(job, self._store)
+            if job and self._speaks:
+                console.print(job.about, job.cost, sep="\n")
             self._introduced = True
             yield context
             if self._group.is_leader:
@@ -144,34 +142,43 @@ class Pipeline:
     def _open(self) -> Run:
         return Run(self._store.folder)
 
+    @torch_defaults()
     def check(self) -> JobOverview:
         """Open every checkpoint, and refuse whatever `run` would. It downloads a series on the hub."""
         self._plan_run()
-        found = overview(self._context(), len(self.source.steps))
+        job = overview(self._context(), len(self.source.steps))
         if self._speaks:
-            print(found, flush=True)
+            print(job, flush=True)
         with self._locked():
-            refuse_full_disk(found, self._store)
+            refuse_full_disk(job, self._store)
             check_series(self.source)
-        return found
+        return job
 
+    @torch_defaults()
     def extract(self) -> Run:
+        """Run each checkpoint on the probe."""
         with self._stage() as context:
             extract_series(context)
         return self._open()
 
+    @torch_defaults()
     def fit(self) -> Run:
+        """Fit the masked dictionary."""
         with self._stage() as context:
             fit_series(context)
         return self._open()
 
+    @torch_defaults()
     def lineage(self) -> Run:
+        """Name each feature's births, splits and other events."""
         with self._stage() as context:
             fit_series(context)
             trace_series(context)
         return self._open()
 
+    @torch_defaults()
     def intervene(self) -> Run:
+        """Screen every present edge, and ablate the leading ones, for each task and checkpoint."""
         with self._stage() as context:
             if not self._tasks:
                 raise InputError("`tasks` is empty, so there is nothing to intervene on")
@@ -179,6 +186,7 @@ class Pipeline:
             intervene_series(context, self._models, self._tasks)
         return self._open()
 
+    @torch_defaults()
     def forecast(self) -> Run:
         """Store a forecast, and score the earlier ones whose checkpoints have arrived."""
         pilots, request = self._pilots, self._request
@@ -186,14 +194,16 @@ class Pipeline:
             forecast_series(context, pilots, request)
         return self._open()
 
+    @torch_defaults()
     def backtest(self) -> Run:
-        """Every cutoff, at each horizon, and early to late."""
+        """Score forecasts from every cutoff, at each horizon and early to late."""
         pilots, cutoffs = self._pilots, choose_cutoffs(self.source.steps, self.config.backtest.start, few=None)
         with self._stage() as context:
             fit_series(context)
             backtest_series(context, pilots, cutoffs)
         return self._open()
 
+    @torch_defaults()
     def report(self) -> Run:
         """Write report.html and log to W&B, from the fit and whatever else is finished."""
         with self._stage(publish=True) as context:
@@ -201,7 +211,7 @@ class Pipeline:
         return self._open()
 
     def _plan_run(self) -> tuple[list[Task], list[Pilot], ForecastRequest | None, list[int]]:
-        """With the cutoffs to backtest. Bad input should fail here, before the long stages."""
+        """Read the tasks, pilots, forecast and cutoffs of a run, so that bad input fails before the long stages."""
         steps, wanted = self.source.steps, self.config.forecast
         self._schedule.as_of(len(steps))
         tasks = self._tasks if self.config.series else []
@@ -209,8 +219,9 @@ class Pipeline:
         few = wanted.cutoffs if len(steps) >= LEAST_CHECKPOINTS else 0
         return tasks, self._pilots, request, choose_cutoffs(steps, self.config.backtest.start, few) if few else []
 
+    @torch_defaults()
     def run(self) -> Run:
-        """Every stage that the input allows, with a backtest of a few cutoffs."""
+        """Do every stage that the input allows, with a backtest of a few cutoffs."""
         tasks, pilots, request, cutoffs = self._plan_run()
         with self._stage(publish=True) as context:
             fit_series(context)
@@ -223,13 +234,15 @@ class Pipeline:
                 backtest_series(context, pilots, cutoffs)
         return self._open()
 
+    @torch_defaults()
     def encode(self, texts: str | Sequence[str]) -> TokenLatents:
-        """New text in the fit's features. It runs the anchor checkpoints on that text."""
+        """Give new text in the fit's features. It runs the anchor checkpoints on that text."""
         source = self._models
         if self.config.features_of:
             raise InputError(f"these features are those of {self.config.features_of}: encode with that run's pipeline")
         return encode_texts([texts] if isinstance(texts, str) else list(texts), source, self._stored_fit().code)
 
+    @torch_defaults()
     def track(self, series: Any, out: Path | str, **changes: Any) -> Run:
         """Fit another series, which shares the tokenizer, with this one's features. `changes` are other config keys."""
         self._stored_fit()
@@ -237,8 +250,9 @@ class Pipeline:
         config = self.config.changed(own | changes)
         return Pipeline(config, out, progress=self._speaks, distributed=self._group.size > 1).fit()
 
+    @torch_defaults()
     def promoted_tokens(self, step: int) -> pd.DataFrame:
-        """As `Run.promoted`, at any checkpoint."""
+        """Give the table of `Run.promoted` for any checkpoint."""
         source, index = self._models, self._index_of(step)
         return promoted_tokens(source, index, partial(self._stored_fit().directions, source.steps[index]))
 
@@ -249,7 +263,7 @@ class Pipeline:
         return steps.index(steps[-1] if step is None else step)
 
     def _stored_fit(self, may_replace: bool = False) -> StoredFit:
-        """The fit of this config. If the folder already has it as its current one, nothing is written."""
+        """Open the fit of this config. If the folder already has it as its current one, nothing is written."""
         store = self._store
         held = store.holds(fingerprints.fit(self._context()))
         if store.record(names.FIT) and not held and not may_replace:
@@ -267,21 +281,21 @@ class Pipeline:
 
         `task` is the name of one of the config's tasks, or anything that `tasks` may hold.
         """
-        source, known = self._models, {each.name: each.config for each in self._tasks}
-        wanted = parse_task(known.get(task, task) if isinstance(task, str) else task, to)
-        chosen = make_task(wanted, self.config, source)
-        index = self._index_of(step)
-        reserved = [document for each in (*self._tasks, chosen) for document in each.documents]
-        fit = self._stored_fit(may_replace=True)
-        with self._locked():
-            dictionary = checkpoint_decoders(source, fit, index, reserved)
-        with source.hooked(index) as hooked:
-            yield Experiment(AblationRunner(hooked, dictionary, chosen.test, wanted.to), chosen.floor, self.config.seed)
+        with ExitStack() as held:
+            with torch_defaults():  # the caller's own block runs with the caller's settings
+                source, known = self._models, {configured.name: configured.config for configured in self._tasks}
+                wanted = parse_task(known.get(task, task) if isinstance(task, str) else task, to)
+                chosen, index = make_task(wanted, self.config, source), self._index_of(step)
+                fit = self._stored_fit(may_replace=True)
+                with self._locked():
+                    decoders = checkpoint_decoders(source, fit, index, [*self._tasks, chosen])
+                runner = AblationRunner(held.enter_context(source.hooked(index)), decoders, chosen.test, wanted.to)
+            yield Experiment(runner, chosen.floor, self.config.seed)
 
     def indirect_effects(
         self, task: Any, steps: Sequence[int] | None = None, method: Method = "integrated", to: Baseline | None = None
     ) -> xr.DataArray:
-        """(step, component, feature), by default at every checkpoint."""
+        """Give each edge's effect as (step, component, feature), by default at every checkpoint."""
         effects = []
         for step in self.source.steps if steps is None else steps:
             with self.experiment(task, step, to) as experiment:
@@ -289,3 +303,12 @@ class Pipeline:
         if not effects:
             raise InputError("`steps` is empty")
         return xr.concat(effects, "step")
+
+
+def _choose_device(named: str | None, group: ProcessGroup) -> torch.device:
+    device = torch.device(named or default_device())
+    if device.type == "cuda" and group.size > 1:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPU(s)")
+    return device

@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 T = TypeVar("T")
-_SECONDS_BETWEEN_LINES, _NAMES_SHOWN = 15, 4
+_SECONDS_BETWEEN_LINES = 15
+"""Often enough to show that a job is alive, and seldom enough to keep its log short."""
+_NAMES_SHOWN = 4
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 logger = logging.getLogger("tdyn")

@@ -22,6 +22,7 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     handle: Any = None
+    """torch's own group."""
 
     @classmethod
     def of_torchrun(cls) -> "ProcessGroup":
@@ -29,8 +30,8 @@ class ProcessGroup:
             return cls()
         if not distributed.is_initialized():
             distributed.init_process_group("gloo")
-        group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
-        return cls(distributed.get_rank(), distributed.get_world_size(), group)
+        handle = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        return cls(distributed.get_rank(), distributed.get_world_size(), handle)
 
     @property
     def is_leader(self) -> bool:
@@ -41,14 +42,14 @@ class ProcessGroup:
             distributed.barrier(self.handle)
 
     def broadcast(self, value: T) -> T:
-        """The leader's value, in place of each member's own."""
+        """Give every member the leader's value in place of its own."""
         values = [value]
         if self.size > 1:
             distributed.broadcast_object_list(values, 0, self.handle)
         return values[0]
 
     def share(self, items: Sequence[T]) -> list[T]:
-        """This member's. It waits first, so that nobody starts while another is still finding what is to do."""
+        """Take this member's items. It waits first, so that nobody starts while another is still finding them."""
         self.wait()
         return list(items[self.rank :: self.size])
 

@@ -12,11 +12,14 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
+from jaxtyping import Int, Shaped
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 T = TypeVar("T")
 GB = 10**9
+_CPU_BUDGET = 4 * GB
+"""It leaves a laptop room for the model and the libraries."""
 
 
 class Progress(Protocol):
@@ -42,23 +45,24 @@ class Workspace:
 
     @property
     def budget(self) -> int:
+        """`memory` in bytes, with its default filled in."""
         if self.memory is not None:
             return int(self.memory * GB)
         if self.device.type == "cuda":
             return torch.cuda.get_device_properties(self.device).total_memory // 2
-        return 4 * GB
+        return _CPU_BUDGET
 
     @property
     def fast_type(self) -> torch.dtype:
-        """The type for products whose rounding only steers the code. Emulated bfloat16 is slow."""
+        """This is the type for products whose rounding only steers the code. Emulated bfloat16 is slow."""
         if self.device.type == "cuda":
             native = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         return torch.bfloat16 if native else torch.float32
 
-    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """An array on the device if it takes at most a third of the budget, or else in a temporary file."""
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Shaped[Tensor, "..."]:
+        """Make an array on the device if it takes at most a third of the budget, or else in a temporary file."""
         size = math.prod(shape) * dtype.itemsize
         if size <= self.budget // 3:
             return torch.zeros(shape, dtype=dtype, device=self.device)
@@ -74,11 +78,12 @@ class SpillQueue:
     """A queue of sets of tensors, on disk once they would take over a third of the budget."""
 
     def __init__(self, workspace: Workspace, count: int) -> None:
-        self._room, self._folder = workspace.budget // 3 // count, tempfile.TemporaryDirectory(dir=workspace.scratch)
+        self._room = workspace.budget // 3 // count
+        self._folder = tempfile.TemporaryDirectory(dir=workspace.scratch)
         self._waiting: deque[dict[str, Tensor] | Path] = deque()
 
     def put(self, **tensors: Tensor) -> None:
-        if sum(each.nbytes for each in tensors.values()) <= self._room:
+        if sum(tensor.nbytes for tensor in tensors.values()) <= self._room:
             self._waiting.append(tensors)
         else:
             self._waiting.append(path := Path(self._folder.name, uuid.uuid4().hex))
@@ -87,7 +92,7 @@ class SpillQueue:
     def take(self) -> dict[str, Tensor]:
         tensors = first = self._waiting.popleft()
         if isinstance(first, Path):
-            tensors = {name: each.clone() for name, each in load_file(first).items()}
+            tensors = {name: tensor.clone() for name, tensor in load_file(first).items()}
             first.unlink()
         assert isinstance(tensors, dict)
         return tensors
@@ -96,6 +101,8 @@ class SpillQueue:
         self._folder.cleanup()
 
 
-def take_rows(array: Tensor, rows: Tensor, device: torch.device) -> Tensor:
-    """Rows of an array from `Workspace.zeros`, wherever it lies."""
+def take_rows(
+    array: Shaped[Tensor, " row *rest"], rows: Int[Tensor, " taken"], device: torch.device
+) -> Shaped[Tensor, " taken *rest"]:
+    """Bring to the device some rows of an array from `Workspace.zeros`, wherever it lies."""
     return array.index_select(0, rows.to(array.device)).to(device)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from jaxtyping import Float
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -17,7 +18,7 @@ _STATS, _BASES, _DIGESTS, _ABOUT = "survey.safetensors", "bases.safetensors", "w
 def save_extraction(
     folder: Path,
     stats: ActivationStats,
-    bases: Mapping[str, Tensor],
+    bases: Mapping[str, Float[Tensor, "_coordinate d_model"]],
     digests: Mapping[str, str | None],
     precision: str | None,
 ) -> None:
@@ -43,7 +44,7 @@ class StoredExtraction:
         return ActivationStats(**load_file(self._folder / _STATS))
 
     @property
-    def bases(self) -> dict[str, Tensor]:
+    def bases(self) -> dict[str, Float[Tensor, "_coordinate d_model"]]:
         """Each component's basis in the residual stream, where there is a model."""
         return load_file(self._folder / _BASES)
 

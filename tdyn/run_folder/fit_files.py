@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Bool, Float
 from safetensors import safe_open
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
@@ -32,7 +33,12 @@ def _decoders_file(folder: Path, step: int) -> Path:
 
 
 def save_decoders(
-    folder: Path, step: int, layout: Layout, bases: Mapping[str, Tensor], unmasked: Tensor, masked: Tensor
+    folder: Path,
+    step: int,
+    layout: Layout,
+    bases: Mapping[str, Float[Tensor, "_coordinate d_model"]],
+    unmasked: Float[Tensor, "feature width"],
+    masked: Float[Tensor, "feature width"],
 ) -> None:
     """Of the masked decoders, only the rows of present edges are kept."""
     tensors = {f"{name}/basis": basis for name, basis in bases.items()}
@@ -40,14 +46,14 @@ def save_decoders(
         held = masked[:, columns].any(1)
         tensors |= {f"{name}/unmasked": unmasked[:, columns], f"{name}/held": held}
         tensors[f"{name}/masked_rows"] = masked[held, columns]
-    tensors = {name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+    tensors = {name: part.cpu().clone(memory_format=torch.contiguous_format) for name, part in tensors.items()}
     save_file(tensors, _decoders_file(folder, step))
 
 
 def load_directions(
     folder: Path, step: int, component: str, *, masked: bool = True, residual: bool = True
-) -> np.ndarray:
-    """v, as [feature, width]. With `residual`, it is in the stream's coordinates if the component has a basis."""
+) -> Float[np.ndarray, "feature width"]:
+    """Load one component's v. With `residual`, it is in the stream's coordinates if the component has a basis."""
     with safe_open(_decoders_file(folder, step), "np") as file:
         if masked:
             held, rows = (file.get_tensor(f"{component}/{name}") for name in ("held", "masked_rows"))
@@ -68,7 +74,7 @@ def save_fit(
     exposure: pd.DataFrame,
     promoted: pd.DataFrame | None,
 ) -> None:
-    """All but the decoders. `about` is what the solution itself does not know, such as the steps."""
+    """Save all but the decoders. `about` is what the solution itself does not know, such as the steps."""
     arrays = {
         "presence": fit.presence.probability,
         "strength": fit.strength.value,
@@ -95,7 +101,7 @@ def _describe(fit: Solution) -> dict[str, Any]:
         "components": {component.name: component.width for component in fit.layout.components},
         "settings": asdict(fit.settings),
         "prior": fit.presence.prior.describe(fit.layout) | weights,
-        "unidentified": [asdict(each) for each in fit.unidentified],
+        "unidentified": [asdict(group) for group in fit.unidentified],
     }
 
 
@@ -129,19 +135,20 @@ class StoredFit:
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
-        """Those of `save_fit`, by name."""
+        """These are the arrays that `save_fit` names."""
         return load_file(self._folder / _ARRAYS)
 
-    def mask(self, step: int) -> np.ndarray:
-        """[component, feature]"""
+    def mask(self, step: int) -> Bool[np.ndarray, "component feature"]:
         return to_mask(self.arrays["presence"][self.steps.index(step)])
 
-    def mean_and_scale(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The [width] mean in `layout`'s columns, and each component's standard deviation per dimension."""
+    def mean_and_scale(self, step: int) -> tuple[Float[np.ndarray, " width"], Float[np.ndarray, " component"]]:
+        """Give the mean in `layout`'s columns, and each component's standard deviation per dimension."""
         index = self.steps.index(step)
         return self.arrays["mean"][index], self.arrays["scale"][index]
 
-    def directions(self, step: int, component: str, *, masked: bool = True, residual: bool = True) -> np.ndarray:
+    def directions(
+        self, step: int, component: str, *, masked: bool = True, residual: bool = True
+    ) -> Float[np.ndarray, "feature width"]:
         return load_directions(self._folder, step, component, masked=masked, residual=residual)
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Float
 from safetensors.numpy import load_file, save_file
 
 from tdyn.files import read_json, write_json
@@ -27,7 +28,7 @@ def save_forecast(
     folder: Path,
     code: TokenLatents,
     arrays: Mapping[str, np.ndarray],
-    baselines: Mapping[str, np.ndarray],
+    baselines: Mapping[str, Float[np.ndarray, "step component feature"]],
     about: dict[str, Any],
 ) -> None:
     save_latents(folder, code)
@@ -52,7 +53,7 @@ class StoredForecast:
         return load_file(self.folder / _ARRAYS)
 
     @property
-    def baselines(self) -> dict[str, np.ndarray]:
+    def baselines(self) -> dict[str, Float[np.ndarray, "step component feature"]]:
         """Each baseline's probabilities under the exposure's own plan, by model."""
         return {
             name.removeprefix(_BASELINE): array for name, array in self.arrays.items() if name.startswith(_BASELINE)
@@ -78,28 +79,26 @@ class StoredForecast:
 
     @property
     def probability(self) -> xr.DataArray:
-        """(step, component, feature)"""
+        """The probability that each edge will be present, as (step, component, feature)."""
         attrs = {name: value for name, value in self.about.items() if name not in _NOT_ATTRIBUTES}
         return self.plans["probability"].isel(plan=0, drop=True).rename("forecast").assign_attrs(attrs)
 
     @property
     def novelty(self) -> xr.DataArray:
-        """(step, component): the expected rise in held-out FVU under the cutoff's code."""
+        """The expected rise in held-out FVU under the cutoff's code, as (step, component)."""
         return self.plans["novelty"].isel(plan=0, drop=True)
 
     @property
     def strength(self) -> xr.DataArray:
-        """(component, feature) at the cutoff."""
+        """Each edge's strength at the cutoff, as (component, feature)."""
         return xr.DataArray(self.arrays["strength"], [self.plans["component"], self.plans["feature"]], name="strength")
 
     @property
     def comparison(self) -> pd.DataFrame:
         """A row per plan and step: the edges expected to be on and to switch, and the mean novelty."""
-        probability, was, edges = (
-            self.plans["probability"],
-            self.strength >= self.about["threshold"],
-            ["component", "feature"],
-        )
+        probability = self.plans["probability"]
+        was = self.strength >= self.about["threshold"]
+        edges = ["component", "feature"]
         columns = {
             "edges": probability.sum(edges),
             "switch_on": (probability * ~was).sum(edges),
@@ -111,6 +110,6 @@ class StoredForecast:
 
 
 def stored_forecasts(store: Store) -> list[StoredForecast]:
-    """All that the folder has ever held, oldest first."""
+    """List every forecast that the folder has ever held, oldest first."""
     found = (StoredForecast(path.parent) for path in (store.folder / "forecast").glob(f"*/{_ABOUT}"))
-    return sorted(found, key=lambda each: each.about["made"])
+    return sorted(found, key=lambda stored: stored.about["made"])

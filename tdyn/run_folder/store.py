@@ -74,29 +74,29 @@ class Store:
         return read_json(path) if path.is_file() else None
 
     def identity(self, name: str) -> dict[str, str]:
-        """An input of whatever uses the piece: another machine numbers features otherwise from the same inputs."""
+        """Give an input for whatever uses the piece: the same inputs can number features otherwise elsewhere."""
         record = self.record(name)
         return {name: record["id"] if record else ""}
 
     def holds(self, piece: Piece) -> bool:
-        """Whether the piece has been made from these very inputs."""
+        """Say whether the piece has been made from these very inputs."""
         record = self.record(piece.name)
         return record is not None and record["inputs"] == piece.inputs and piece.version in (None, record["tdyn"])
 
     def current(self, stage: str) -> dict[Path, dict[str, Any]]:
-        """The stage's current pieces and their records."""
+        """Find the stage's current pieces and their records."""
         latest = (self.manifest()["inputs"] | self.identity(names.CODE) | self.identity(names.FIT)).items()
         paths = sorted((self.folder / stage).glob(f"**/{names.RECORD}"))
         records = {path.parent: read_json(path) for path in paths}
         return {path: record for path, record in records.items() if record["inputs"].items() <= latest}
 
     def missing(self, stage: str) -> MissingResult:
-        """The error for a stage that has no finished, current result."""
+        """Make the error for a stage that has no finished, current result."""
         state = "is unfinished, or was made from other inputs" if (self.folder / stage).exists() else "is missing"
         return MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {stage}`")
 
     def replaceable_bytes(self) -> int:
-        """The size of the cache and of the stored arrays, whose room a new fit can take."""
+        """Add up the size of the cache and of the stored arrays, whose room a new fit can take."""
         folders = (self.folder / name for name in (names.CACHE, names.CODE, names.FIT, "forecast"))
         return sum(path.stat().st_size for folder in folders for path in folder.rglob("*.safetensors"))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 from torch import Tensor
@@ -24,16 +25,16 @@ def load_table(folder: Path, name: str) -> pd.DataFrame:
     return pd.read_parquet(folder / f"{name}.parquet")
 
 
-def save_readable(folder: Path, readable: Tensor) -> None:
+def save_readable(folder: Path, readable: Float[Tensor, "step feature"]) -> None:
     save_file({"readable": readable}, folder / _READABLE)
 
 
-def load_readable(folder: Path) -> np.ndarray:
+def load_readable(folder: Path) -> Float[np.ndarray, "step feature"]:
     return load_file(folder / _READABLE)["readable"]
 
 
 def save_backtest_start(store: Store, step: int) -> None:
-    """The first cutoff that counts. It is no input of a cutoff's piece, so changing it redoes nothing."""
+    """Save the first cutoff that counts. It is no input of a cutoff's piece, so changing it redoes nothing."""
     write_json(store.folder / _BACKTEST_START, {"start": step})
 
 

@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
+from jaxtyping import Float
 
 from crosscoders import InputError
 from crosscoders.data import ActivationStats
-from crosscoders.dictionary import match_features
+from crosscoders.dictionary import Latents, match_features
 from crosscoders.tensors import spread_evenly
 from tdyn.forecast.controls import on_half, random_walk
 from tdyn.forecast.forecaster import Forecaster
@@ -26,10 +27,17 @@ from tdyn.stages.cutoff.pilots import Pilot
 from tdyn.stages.extract import extract_series
 
 LEAST_CHECKPOINTS = 3
+"""Two give a cutoff one transition, and the third is its outcome."""
+
+
+class _Forecast(NamedTuple):
+    plan: Plan
+    by_model: dict[str, Float[np.ndarray, "component feature"]]
+    novelty: Float[np.ndarray, " component"]
 
 
 def choose_cutoffs(steps: list[int], start: int | None, few: int | None) -> list[int]:
-    """Indices: every cutoff from the step `start` on and the early one, or a `few` spread over the later half."""
+    """Choose, by index, every cutoff from the step `start` on and the early one, or a `few` from the later half."""
     if len(steps) < LEAST_CHECKPOINTS:
         raise InputError(f"a backtest needs {LEAST_CHECKPOINTS} checkpoints, and there are {len(steps)}")
     cutoffs = [index for index in range(1, len(steps) - 1) if steps[index] >= (start or 0)]
@@ -42,7 +50,7 @@ def choose_cutoffs(steps: list[int], start: int | None, few: int | None) -> list
 
 
 def early_cutoff(steps: list[int]) -> int:
-    """The last checkpoint in the first third of the steps, or else the second."""
+    """Find the last checkpoint in the first third of the steps, or else the second."""
     return max(sum(3 * (step - steps[0]) <= steps[-1] - steps[0] for step in steps) - 1, 1)
 
 
@@ -54,74 +62,84 @@ def backtest_series(context: StageContext, pilots: Sequence[Pilot], cutoffs: Seq
     series_stats, full_code = extract_series(context), StoredCode(store)
     for index in context.source.workspace.progress(group.share(missing), "Backtesting"):
         with store.writing(pieces[index]) as folder:
-            save_tables(folder, _predict_and_observe(context, pilots, series_stats, index, full_code.latents.values))
+            tables, code = _backtest_cutoff(context, pilots, series_stats, index)
+            save_tables(folder, _with_matches(tables, code, full_code.latents))
     group.wait()
     if group.is_leader:
         save_backtest_start(store, context.config.backtest.start or 0)
 
 
-def _predict_and_observe(
-    context: StageContext,
-    pilots: Sequence[Pilot],
-    series_stats: Sequence[ActivationStats],
-    index: int,
-    full_code: csr_array,
-) -> dict[str, pd.DataFrame]:
-    steps, seed, last = context.source.steps, context.config.seed, len(series_stats) - 1 - index
-    to_the_end = {last} if index == early_cutoff(steps) else set()
-    horizons = sorted({1} | {horizon for horizon in context.config.backtest.horizons if horizon <= last} | to_the_end)
-    cutoff, exposure = (
-        look_back(context, pilots, series_stats[: index + 1], horizons[-1]),
-        context.schedule.as_of(index + 1),
-    )
-    forecaster, history = cutoff.forecaster, cutoff.history
-    plans = {horizon: cutoff.plan(exposure, steps[index + horizon], horizon) for horizon in horizons}
-    forecasts = {
-        horizon: _side_by_side(forecaster, plan)
-        | forecaster.priors(plan)
-        | {"shuffled_plan": forecaster.default(_shuffled(cutoff, exposure, steps, index, horizon, seed))}
-        for horizon, plan in plans.items()
-    }
-    novelty = {horizon: forecaster.novelty(plan) for horizon, plan in plans.items()}
+def _backtest_cutoff(
+    context: StageContext, pilots: Sequence[Pilot], series_stats: Sequence[ActivationStats], index: int
+) -> tuple[dict[str, pd.DataFrame], Latents]:
+    """Give one cutoff's tables, and the code that their features belong to."""
+    steps = context.source.steps
+    remaining = len(steps) - 1 - index
+    to_the_end = {remaining} if index == early_cutoff(steps) else set()
+    horizons = sorted({1, *to_the_end, *(ahead for ahead in context.config.backtest.horizons if ahead <= remaining)})
+    cutoff = look_back(context, pilots, series_stats[: index + 1], horizons[-1])
+    history = cutoff.history
+    forecasts = {horizon: _forecast(context, cutoff, index, horizon) for horizon in horizons}
     assert cutoff.split_half_deviation is not None
-    half = forecaster.of(on_half(history, cutoff.split_half_deviation))
-    from_half = {"probability": half.default(plans[1]), "prior": half.prior(plans[1]), **half.baselines(plans[1])}
-    walk, walked_to = random_walk(history, 1, [seed, index])
-    from_walk = _side_by_side(forecaster.of(walk), plans[1])
+    half, next_plan = cutoff.forecaster.of(on_half(history, cutoff.split_half_deviation)), forecasts[1].plan
+    from_half = {"probability": half.default(next_plan), "prior": half.prior(next_plan), **half.baselines(next_plan)}
+    walk, walked_to = random_walk(history, 1, [context.config.seed, index])
+    from_walk = _side_by_side(cutoff.forecaster.of(walk), next_plan)
 
     # The forecasts are made. Only from here on is anything later read.
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
-    for horizon, plan in plans.items():
+    for horizon, (plan, by_model, novelty) in forecasts.items():
         outcome = observe(cutoff.meter, index + horizon, series_stats[index + horizon], cutoff.threshold)
-        prediction_table = PredictionTable(
+        table = PredictionTable(
             steps[index], horizon, steps[index + horizon], history.layout.names, history.scored, cutoff.threshold
         )
         noise = {"change_noise": (outcome.split_half_deviation - cutoff.split_half_deviation[-1]) * cutoff.threshold}
-        rows = prediction_table.edges(history.strength[-1], outcome.strength, forecasts[horizon] | noise)
-        flags = {"mix_change": changes_mix(history, plan), "early_to_late": horizon in to_the_end}
-        tables["predictions"].append(rows.assign(learned=forecaster.learned(plan), pilots=len(cutoff.pilots), **flags))
-        tables["novelty"].append(prediction_table.novelty(novelty[horizon], outcome.fvu - history.fvu[-1]))
+        tables["predictions"].append(
+            table.edges(history.strength[-1], outcome.strength, by_model | noise).assign(
+                learned=cutoff.forecaster.learned(plan),
+                pilots=len(cutoff.pilots),
+                mix_change=changes_mix(history, plan),
+                early_to_late=horizon in to_the_end,
+            )
+        )
+        tables["novelty"].append(table.novelty(novelty, outcome.fvu - history.fvu[-1]))
         if horizon == 1:
             other_half = outcome.strength - outcome.split_half_deviation
-            tables["other_documents"].append(prediction_table.edges(half.history.strength[-1], other_half, from_half))
-            tables["random_walk"].append(prediction_table.edges(walk.strength[-1], walked_to, from_walk))
-    joined = {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}
-    matched = match_features(cutoff.meter.code.values, full_code).feature
-    match = pd.Series(matched, dtype="Int64").where(matched >= 0)
-    for name in "predictions", "other_documents":
-        joined[name]["match"] = match.array[joined[name]["feature"].to_numpy()]
-    return joined
+            tables["other_documents"].append(table.edges(half.history.strength[-1], other_half, from_half))
+            tables["random_walk"].append(table.edges(walk.strength[-1], walked_to, from_walk))
+    return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}, cutoff.meter.code
 
 
-def _side_by_side(forecaster: Forecaster, plan: Plan) -> dict[str, np.ndarray]:
+def _forecast(context: StageContext, cutoff: Cutoff, index: int, horizon: int) -> _Forecast:
+    steps, forecaster = context.source.steps, cutoff.forecaster
+    exposure = context.schedule.as_of(index + 1)
+    plan = cutoff.plan(exposure, steps[index + horizon], horizon)
+    shuffled = _shuffled(cutoff, exposure, steps, index, horizon, context.config.seed)
+    by_model = (
+        _side_by_side(forecaster, plan) | forecaster.priors(plan) | {"shuffled_plan": forecaster.default(shuffled)}
+    )
+    return _Forecast(plan, by_model, forecaster.novelty(plan))
+
+
+def _with_matches(tables: dict[str, pd.DataFrame], code: Latents, full_code: Latents) -> dict[str, pd.DataFrame]:
+    """Name each of a cutoff's features by its match in the full fit, so that cutoffs can be resampled together."""
+    matched = match_features(code.values, full_code.values).feature
+    match = pd.Series(matched, dtype="Int64").where(matched >= 0).array
+    return tables | {
+        name: tables[name].assign(match=match[tables[name]["feature"].to_numpy()])
+        for name in ("predictions", "other_documents")
+    }
+
+
+def _side_by_side(forecaster: Forecaster, plan: Plan) -> dict[str, Float[np.ndarray, "component feature"]]:
     learned = {"probability": forecaster.default(plan), "strength_history": forecaster.strength_history(plan)}
     return learned | forecaster.baselines(plan)
 
 
 def _shuffled(cutoff: Cutoff, exposure: Exposure, steps: list[int], index: int, horizon: int, seed: int) -> Plan:
-    """The training of another stretch of the series, as if it followed the cutoff."""
-    others = [each for each in range(len(steps) - horizon) if each != index]
+    """Plan the training of another stretch of the series, as if it followed the cutoff."""
+    others = [origin for origin in range(len(steps) - horizon) if origin != index]
     other = int(np.random.default_rng([seed, index, horizon]).choice(others))
-    now, start, end = (cutoff.plan(exposure, steps[each], horizon) for each in (index, other, other + horizon))
+    now, start, end = (cutoff.plan(exposure, steps[at], horizon) for at in (index, other, other + horizon))
     by_domain = now.clock_by_domain + (end.clock_by_domain - start.clock_by_domain)
     return Plan(horizon, now.clock + (end.clock - start.clock), by_domain)

@@ -38,7 +38,7 @@ def make_code(context: StageContext, series_stats: list[ActivationStats]) -> Non
 
 
 def _borrow_code(lender: Path, series_stats: list[ActivationStats]) -> Latents:
-    """The other run's code, without the tokens that are attention sinks in this one."""
+    """Take the other run's code, without the tokens that are attention sinks in this one."""
     code = StoredCode(Store(lender)).latents
     sinks = torch.stack([stats.sinks for stats in series_stats]).any(0)
     values = code.values.multiply((~sinks).numpy()[:, None]).tocsr()

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from crosscoders import InputError, Settings
@@ -21,6 +22,8 @@ from tdyn.run_folder.store import MissingResult, Store
 
 @dataclass(frozen=True)
 class StageContext:
+    """The series and its activations, the config, the exposure, the run folder, and the processes at work."""
+
     source: Activations
     config: Config
     schedule: Schedule
@@ -29,7 +32,7 @@ class StageContext:
 
     @cached_property
     def settings(self) -> Settings:
-        """The dictionary's sizes. They are refused if the job would pass a limit or the memory budget."""
+        """Choose the dictionary's sizes. They are refused if the job would pass a limit or the memory budget."""
         source, lender = self.source, self.config.features_of
         given = self.config.dictionary.model_dump(exclude_none=True)
         if lender:
@@ -42,8 +45,8 @@ class StageContext:
         _refuse_too_large(settings, source)
         return settings
 
-    def clock(self, count: int) -> Tensor:
-        """The training done by each of the first `count` checkpoints, as it was known at the last of them."""
+    def clock(self, count: int) -> Float[Tensor, " step"]:
+        """Give the training done by each of the first `count` checkpoints, as it was known at the last of them."""
         return torch.from_numpy(self.schedule.as_of(count).clock(self.source.steps[:count]))
 
     def on_leader(self, work: Callable[["StageContext"], None]) -> None:
@@ -54,7 +57,7 @@ class StageContext:
 
 
 def _lent_settings(lender: Path, source: Activations) -> Settings:
-    """Those of the run whose features are taken, once it is seen to have had the same tokens."""
+    """Read the settings of the run whose features are taken, once it is seen to have had the same tokens."""
     try:
         fit = StoredFit.current_in(Store(lender))
     except MissingResult as error:

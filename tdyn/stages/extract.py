@@ -15,7 +15,7 @@ from tdyn.stages.context import StageContext
 
 
 def extract_series(context: StageContext, count: int | None = None) -> list[ActivationStats]:
-    """The statistics of the first `count` checkpoints, or of all. Those not yet extracted are run."""
+    """Give the statistics of the first `count` checkpoints, or of all. Those not yet extracted are run."""
     return extract_checkpoints(context, range(count or len(context.source.steps)))
 
 
@@ -33,7 +33,8 @@ def extract_checkpoints(context: StageContext, indices: Sequence[int]) -> list[A
         return found
 
     # Reading what is on disk is cheap, so it is all done first. The hub's are checked as they arrive.
-    for index in source.workspace.progress([i for i in own if not source.checkpoints[i].on_hub], "Checking"):
+    local = [index for index in own if not source.checkpoints[index].on_hub]
+    for index in source.workspace.progress(local, "Checking"):
         check(index)
     for index in source.each(own, "Extracting"):
         with store.writing(pieces[index]) as folder:

@@ -52,7 +52,7 @@ def lineage(context: StageContext) -> Piece:
 
 
 def interventions(context: StageContext, tasks: Sequence[Task], source: ModelActivations) -> list[Piece]:
-    """One for each checkpoint."""
+    """There is a piece for each checkpoint."""
     asked = digest([[_task(task, source) for task in tasks], context.config.intervene.model_dump()])
     # A function passed in Python has a new version in each process, so all take the leader's.
     inputs = {**fit(context).inputs, **context.store.identity(names.FIT), "tasks": context.group.broadcast(asked)}
@@ -79,14 +79,14 @@ def outcome(stored: StoredForecast, checkpoint: Checkpoint) -> Piece:
 
 
 def backtest(context: StageContext, pilots: Sequence[Pilot], cutoffs: Sequence[int]) -> dict[int, Piece]:
-    """One for each cutoff, by its index."""
+    """There is a piece for each cutoff, keyed by its index."""
     horizons = {"horizons": digest(sorted({1, *context.config.backtest.horizons}))}
     inputs = {**fit(context).inputs, **_pilots(pilots), **horizons}
     return {index: _piece(names.backtest(context.source.steps[index]), inputs) for index in cutoffs}
 
 
 def activations(source: Activations, indices: Iterable[int]) -> Inputs:
-    """What these checkpoints' activations depend on: the probe, the components, and each one's weights."""
+    """Activations depend on the probe, the components, and each checkpoint's weights."""
     inputs = dict(source.recipe)
     for index in indices:
         inputs |= _checkpoint(source.checkpoints[index])
@@ -102,7 +102,7 @@ def _checkpoint(checkpoint: Checkpoint) -> Inputs:
 
 
 def _up_to(context: StageContext, count: int) -> Inputs:
-    """What any result rests on that uses a code of the first `count` checkpoints, at the config's threshold."""
+    """Any result that uses a code of the first `count` checkpoints, at the config's threshold, rests on these."""
     steps, schedule = context.source.steps[:count], context.schedule
     schedule.as_of(count)  # refuses a table that ends too soon
     # By step, so that a checkpoint slipped in earlier counts as a change, and rows added to the plan do not.
@@ -112,7 +112,7 @@ def _up_to(context: StageContext, count: int) -> Inputs:
 
 
 def _whole_series(context: StageContext) -> Inputs:
-    """What any result rests on that uses the stored code."""
+    """Any result that uses the stored code rests on these."""
     steps = context.source.steps
     return _up_to(context, len(steps)) | {"steps": digest(steps)} | context.store.identity(names.CODE)
 
@@ -128,7 +128,7 @@ def _pilots(pilots: Sequence[Pilot]) -> Inputs:
 def _task(task: Task, source: ModelActivations) -> str:
     parts: list[Any] = [task.name, task.config.domain, task.config.to, task.floor]
     for examples in filter(None, (task.screen, task.test, task.reserve, task.all_pairs)):
-        parts += [each.tolist() for each in (examples.ids, examples.counterfactual) if each is not None]
+        parts += [ids.tolist() for ids in (examples.ids, examples.counterfactual) if ids is not None]
         if isinstance(metric := examples.metric, LogProbabilities):
             parts += [metric.targets.tolist(), metric.weights.tolist()]
         else:

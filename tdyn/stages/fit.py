@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from crosscoders.data import ActivationStats
@@ -46,7 +47,7 @@ def _solve(context: StageContext, series_stats: list[ActivationStats], folder: P
     clocks = exposure.clocks(steps, training_domains(source.table, exposure))
     extractions = [StoredExtraction(context.store, step) for step in steps]
 
-    def keep(index: int, unmasked: Tensor, masked: Tensor) -> None:
+    def keep(index: int, unmasked: Float[Tensor, "feature width"], masked: Float[Tensor, "feature width"]) -> None:
         save_decoders(folder, steps[index], source.layout, extractions[index].bases, unmasked, masked)
 
     fit = solve(
@@ -78,6 +79,6 @@ def _solve(context: StageContext, series_stats: list[ActivationStats], folder: P
     save_fit(folder, fit, about, clocks, exposure.course(steps), promoted)
 
 
-def _feature_exposure(code: Latents, source: Activations, clocks: pd.DataFrame) -> torch.Tensor:
+def _feature_exposure(code: Latents, source: Activations, clocks: pd.DataFrame) -> Float[Tensor, "interval feature"]:
     shares, values = feature_shares(code, source.table, clocks), clocks.to_numpy()
     return torch.from_numpy(feature_exposure(shares, values[:, 0], values[:, 1:]))

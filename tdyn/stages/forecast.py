@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from crosscoders.data import ActivationStats
 from tdyn.forecast.history import Plan
@@ -47,12 +48,12 @@ def _forecast_and_score(
 
 
 def _plans(request: ForecastRequest, cutoff: Cutoff, exposure: Exposure) -> list[Plan]:
-    """One for each step to forecast."""
+    """Make a plan for each step to forecast."""
     return [cutoff.plan(exposure, step, horizon) for step, horizon in request.horizons.items()]
 
 
 def _predict(request: ForecastRequest, cutoff: Cutoff) -> dict[str, np.ndarray]:
-    """The default model's forecast under every plan, and the state at the cutoff that it will be scored from."""
+    """Give the default model's forecast under every plan, and the state at the cutoff that it is scored from."""
     forecaster, history = cutoff.forecaster, cutoff.history
     courses = [_plans(request, cutoff, exposure) for exposure in (request.exposure, *request.plans.values())]
     probability = np.array([[forecaster.default(plan) for plan in course] for course in courses])
@@ -68,7 +69,7 @@ def _predict(request: ForecastRequest, cutoff: Cutoff) -> dict[str, np.ndarray]:
     }
 
 
-def _baselines(request: ForecastRequest, cutoff: Cutoff) -> dict[str, np.ndarray]:
+def _baselines(request: ForecastRequest, cutoff: Cutoff) -> dict[str, Float[np.ndarray, "step component feature"]]:
     by_step = [cutoff.forecaster.baselines(plan) for plan in _plans(request, cutoff, request.exposure)]
     return {name: np.array([forecasts[name] for forecasts in by_step]) for name in by_step[0]}
 

@@ -1,10 +1,14 @@
 """The intervene stage: screen and ablate at every checkpoint, for every task."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
+from scipy.sparse import csr_array
+from torch import Tensor
 
 from crosscoders import InputError
 from crosscoders.data import EXCLUDED
@@ -19,10 +23,12 @@ from tdyn.inputs.probe.domains import domain_features
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.table_files import load_table, save_tables
+from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 
 _READOUT_TOKENS = 49_152
+"""More would sharpen the readout, at a cost that is paid again at every checkpoint."""
 
 
 def intervene_series(context: StageContext, source: ModelActivations, tasks: list[Task]) -> None:
@@ -51,42 +57,48 @@ def _intervene(
     index: int,
     followed: dict[str, list[str]],
 ) -> dict[str, pd.DataFrame]:
-    """One checkpoint's tables, each with the rows of every task."""
-    step, found = source.steps[index], {}
+    """Measure one checkpoint. Each table has the rows of every task."""
+    step, by_task = source.steps[index], {}
     own_features = domain_features(fit.code.token_latents.domain_shares)
-    dictionary = checkpoint_decoders(source, fit, index, [each for task in tasks for each in task.documents])
+    decoders = checkpoint_decoders(source, fit, index, tasks)
     with source.hooked(index) as hooked:
         for task in source.workspace.progress(tasks, f"Ablating step {step}"):
             features = np.flatnonzero(own_features.get(task.config.domain, []))
             seed = int(digest([config.seed, step, task.name])[:8], 16)
-            found[task.name, step] = measure_task(
-                hooked, dictionary, task, features, followed.get(task.name, []), config.intervene, seed
+            by_task[task.name, step] = measure_task(
+                hooked, decoders, task, features, followed.get(task.name, []), config.intervene, seed
             )
     keys = ["task", "step"]
     return {
-        name: pd.concat({key: tables[name] for key, tables in found.items()}, names=keys).reset_index(keys)
-        for name in found[tasks[0].name, step]
+        name: pd.concat({key: tables[name] for key, tables in by_task.items()}, names=keys).reset_index(keys)
+        for name in by_task[tasks[0].name, step]
     }
 
 
-def checkpoint_decoders(source: Activations, fit: StoredFit, index: int, reserved: list[int]) -> CheckpointDecoders:
-    """The readout is fitted on other documents than the reserved ones."""
-    code = fit.code.token_latents
-    step, table, device = source.steps[index], code.table, source.workspace.device
-    mean, scale = (torch.from_numpy(each).to(device) for each in fit.mean_and_scale(step))
+def checkpoint_decoders(source: Activations, fit: StoredFit, index: int, tasks: Sequence[Task]) -> CheckpointDecoders:
+    """Load one checkpoint's part of the fit, and fit its readout on documents that none of the tasks takes."""
+    step, device = source.steps[index], source.workspace.device
+    mean, scale = (torch.from_numpy(array).to(device) for array in fit.mean_and_scale(step))
     inverse_scale = source.layout.spread(reciprocal(scale))
-    free = ((table["fold"] != EXCLUDED) & ~table["document"].isin(reserved)).to_numpy()
+    writes, codes = _readout_sample(source, fit.code.token_latents, index, tasks)
+    directions = [fit.directions(step, name, residual=False) for name in source.layout.names]
+    decoders = torch.from_numpy(np.concatenate(directions, axis=1)).to(device)
+    readout = fit_readout(writes.sub_(mean).mul_(inverse_scale), codes, decoders * inverse_scale, fit.settings.active)
+    return CheckpointDecoders(mean, inverse_scale, decoders, fit.mask(step), readout)
+
+
+def _readout_sample(
+    source: Activations, code: TokenLatents, index: int, tasks: Sequence[Task]
+) -> tuple[Float[Tensor, "token width"], csr_array]:
+    """Read a checkpoint's writes, and the shared code, on the free tokens of some evenly spread spans."""
+    reserved = [document for task in tasks for document in task.documents]
+    free = ((code.table["fold"] != EXCLUDED) & ~code.table["document"].isin(reserved)).to_numpy()
     if not free.any():
         raise InputError("the tasks use every document, which leaves none to fit the readout on: give more text")
     spans = [span for span in source.spans if free[span].any()]
     affordable = source.workspace.budget // (16 * (source.layout.width + code.values.shape[1]))
     wanted = math.ceil(len(spans) * min(_READOUT_TOKENS, affordable) / free.sum())
-    spans = [spans[i] for i in spread_evenly(len(spans), wanted)]
+    spans = [spans[at] for at in spread_evenly(len(spans), wanted)]
     rows = [np.flatnonzero(free[span]) for span in spans]
-    writes = torch.cat([chunk[each] for chunk, each in zip(source.read(index, spans), rows, strict=True)])
-    codes = code.values[np.concatenate([each + span.start for span, each in zip(spans, rows, strict=True)])]
-    directions = [fit.directions(step, name, residual=False) for name in source.layout.names]
-    decoders = torch.from_numpy(np.concatenate(directions, axis=1)).to(device)
-    active = fit.settings.active
-    readout = fit_readout(writes.sub_(mean).mul_(inverse_scale), codes, decoders * inverse_scale, active)
-    return CheckpointDecoders(mean, inverse_scale, decoders, fit.mask(step), readout)
+    writes = torch.cat([chunk[taken] for chunk, taken in zip(source.read(index, spans), rows, strict=True)])
+    return writes, code.values[np.concatenate([taken + span.start for span, taken in zip(spans, rows, strict=True)])]

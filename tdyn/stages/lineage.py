@@ -14,6 +14,7 @@ from tdyn.stages.context import StageContext
 from tdyn.stages.extract import extract_series
 
 _THRESHOLD_FACTORS = {"recurs_half": 0.5, "recurs_double": 2.0}
+"""Each column says whether a row recurs at the threshold times this."""
 
 
 def trace_series(context: StageContext) -> None:
@@ -45,20 +46,20 @@ def _trace(context: StageContext) -> None:
 def tabulate_lineage(
     lineage: Lineage, second: Lineage | None, steps: list[int], names: list[str]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The events, and the features."""
-    found, held = lineage.events(), ~np.isnan(lineage.first_held())
-    events = pd.DataFrame(map(vars, found), columns=list(Event.__annotations__))
+    """Make the table of events and the table of features."""
+    named, held = lineage.events(), ~np.isnan(lineage.first_held())
+    events = pd.DataFrame(map(vars, named), columns=list(Event.__annotations__))
     events["step"] = np.array(steps)[events["step"].to_numpy(int)]
     for column in "components", "gained", "lost":
         events[column] = events[column].map(lambda indices: [names[index] for index in indices])
     features = pd.DataFrame({"feature": np.arange(len(held)), "merged_into": lineage.merged_into, "held": held})
     for column, factor in _THRESHOLD_FACTORS.items():
-        events[column] = np.array(recurring(found, lineage.events(factor)), bool)
+        events[column] = np.array(recurring(named, lineage.events(factor)), bool)
         features[column] = np.abs(lineage.first_held(factor) - lineage.first_held()) <= STEPS_APART
 
     unknown = pd.Series(dtype="boolean")
     if second is None:
         return events.assign(recurs_seed=unknown), features.assign(recurs_seed=unknown, seed_correlation=np.nan)
     matches = match_features(lineage.code.values, second.code.values)
-    events["recurs_seed"] = pd.array(recurring(found, second.events(), matches.feature), dtype="boolean")
+    events["recurs_seed"] = pd.array(recurring(named, second.events(), matches.feature), dtype="boolean")
     return events, features.assign(recurs_seed=pd.array(matches.feature >= 0), seed_correlation=matches.correlation)

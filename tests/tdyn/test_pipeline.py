@@ -15,6 +15,7 @@ from crosscoders.planted import plant
 from tdyn import Config, InputError, Pipeline, open_run
 from tdyn.cli import app
 from tdyn.run_folder.store import MissingResult
+from tests.callers_settings import everything_changed
 from tests.conftest import SMALL, pipeline, redone
 
 STEPS = [0, 30, 60, 90, 120, 150]
@@ -220,3 +221,38 @@ def test_a_stage_runs_from_the_command_line(toy, out):
     overrides = [part for each in SMALL for part in ("--set", each)]
     result = cli("forecast", toy / "tdyn.yaml", "--out", out, *overrides, "--set", "forecast.until=60")
     assert "From step 60 to 90" in result.stdout
+
+
+def test_the_callers_settings_change_no_result(toy, finished, tmp_path):
+    def queries(analysis):
+        with analysis.experiment("loss:sums") as experiment:
+            effects = experiment.screen()["effect"].tolist(), experiment.ablate(components=["L0.MLP"]).effect
+        return (
+            effects,
+            analysis.encode("7 + 5 = 2 ;").codes.data.tolist(),
+            analysis.promoted_tokens(90)["score"].tolist(),
+        )
+
+    with everything_changed("cpu"):
+        run, answers = pipeline(toy, tmp_path).run(), queries(pipeline(toy, tmp_path))
+    for name in "presence", "events", "effects", "forecast", "predictions":
+        assert getattr(run, name).equals(getattr(finished, name)), name
+    assert answers == queries(pipeline(toy, tmp_path))
+
+
+def test_a_query_writes_no_result(toy, out):
+    def results():
+        files = (path for path in out.rglob("*") if path.is_file() and path.suffix != ".lock")
+        return {path: path.stat().st_mtime_ns for path in files}
+
+    before, analysis = results(), pipeline(toy, out)
+    analysis.encode("7 + 5")
+    analysis.promoted_tokens(90)
+    analysis.indirect_effects("loss:sums", steps=[90], method="gradient")
+    assert results() == before
+
+
+def test_a_notice_reaches_standard_error_with_no_logging_set_up():
+    code = "from tdyn.progress import note_left_out; note_left_out(['a.png'], 'the probe', 'are pictures')"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert said == "In the probe, 1 are left out that are pictures: a.png\n"

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from crosscoders import Layout
 from crosscoders.dictionary import Latents
@@ -14,12 +15,12 @@ from tdyn.run_folder.token_latents import TokenLatents
 
 
 def training_domains(tokens: pd.DataFrame, exposure: Exposure) -> list[str]:
-    """The probe's domains and the mix's. One that the probe lacks still shakes the model when it arrives."""
+    """List the probe's domains and the mix's. One that the probe lacks still shakes the model when it arrives."""
     return sorted({*map(str.lower, probe_domains(tokens)), *exposure.domains})
 
 
-def feature_shares(code: Latents, tokens: pd.DataFrame, clocks: pd.DataFrame) -> np.ndarray:
-    """[feature, domain], for the domains of the clocks."""
+def feature_shares(code: Latents, tokens: pd.DataFrame, clocks: pd.DataFrame) -> Float[np.ndarray, "feature domain"]:
+    """Give each domain's share of a feature's firing, for the domains of the clocks."""
     shares = TokenLatents.of(tokens, code).domain_shares.T.groupby(str.lower).sum().T
     return np.ascontiguousarray(shares.reindex(columns=clocks.columns[1:], fill_value=0), float)
 
@@ -47,6 +48,6 @@ def make_history(
 
 
 def history_of_fit(fit: StoredFit) -> History:
-    """The whole series, as its fit measured it."""
+    """Make the history of the whole series from what its fit measured."""
     code = fit.code.token_latents
     return make_history(fit.layout, fit.measurements, fit.settings.threshold, code.latents, code.table, fit.clocks)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Float
 
 from crosscoders.data import ActivationStats
 from crosscoders.fitting import learn_code
@@ -25,9 +26,9 @@ class Cutoff:
     threshold: float
     domains: list[str]
     pilots: list[Pilot]
-    """Those that it may learn from."""
-    split_half_deviation: np.ndarray | None
-    """Of the history's strengths, unless they came from the fit."""
+    """The pilots that it may learn from."""
+    split_half_deviation: Float[np.ndarray, "step component feature"] | None
+    """That of the history's strengths. It is None if they came from the stored fit, which does not keep it."""
 
     @property
     def history(self) -> History:

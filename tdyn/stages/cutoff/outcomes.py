@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from crosscoders.data import ActivationStats
 from crosscoders.strength import StrengthMeter
@@ -12,19 +13,19 @@ from crosscoders.strength import StrengthMeter
 
 @dataclass(frozen=True)
 class Outcome:
-    strength: np.ndarray
-    """[component, feature], in units of the threshold."""
-    split_half_deviation: np.ndarray
-    fvu: np.ndarray
-    """[component]"""
+    strength: Float[np.ndarray, "component feature"]
+    """This and the next are in units of the threshold."""
+    split_half_deviation: Float[np.ndarray, "component feature"]
+    fvu: Float[np.ndarray, " component"]
 
 
 def observe(meter: StrengthMeter, index: int, stats: ActivationStats, threshold: float) -> Outcome:
-    found = meter.without_sinks(stats).measure_series({index: stats})
-    strength, split_half_deviation = (
-        each[0].numpy() / threshold for each in (found.strength.value, found.strength.split_half_deviation)
+    measured = meter.without_sinks(stats).measure_series({index: stats})
+    return Outcome(
+        strength=measured.strength.value[0].numpy() / threshold,
+        split_half_deviation=measured.strength.split_half_deviation[0].numpy() / threshold,
+        fvu=measured.fvu[0].numpy(),
     )
-    return Outcome(strength, split_half_deviation, found.fvu[0].numpy())
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,20 @@ class PredictionTable:
     horizon: int
     step: int
     components: list[str]
-    scored: np.ndarray
+    scored: Bool[np.ndarray, " feature"]
     threshold: float
 
     @property
     def _keys(self) -> dict[str, int]:
         return {"cutoff": self.cutoff, "horizon": self.horizon, "step": self.step}
 
-    def edges(self, before: np.ndarray, after: np.ndarray, forecasts: Mapping[str, np.ndarray]) -> pd.DataFrame:
-        """A row per scored edge, from strengths in units of the threshold."""
+    def edges(
+        self,
+        before: Float[np.ndarray, "component feature"],
+        after: Float[np.ndarray, "component feature"],
+        forecasts: Mapping[str, Float[np.ndarray, "component feature"]],
+    ) -> pd.DataFrame:
+        """Make a row for each scored edge, from strengths in units of the threshold."""
         component, feature = np.nonzero(np.broadcast_to(self.scored, before.shape))
         columns = {
             "strength": before * self.threshold,
@@ -53,7 +59,7 @@ class PredictionTable:
             **{name: values.astype(np.float32) for name, values in forecasts.items()},
         }
         rows = {"component": np.array(self.components)[component], "feature": feature}
-        return pd.DataFrame(self._keys | rows | {name: each[component, feature] for name, each in columns.items()})
+        return pd.DataFrame(self._keys | rows | {name: array[component, feature] for name, array in columns.items()})
 
-    def novelty(self, expected: np.ndarray, rise: np.ndarray) -> pd.DataFrame:
+    def novelty(self, expected: Float[np.ndarray, " component"], rise: Float[np.ndarray, " component"]) -> pd.DataFrame:
         return pd.DataFrame(self._keys | {"component": self.components, "expected": expected, "rise": rise})

@@ -40,13 +40,13 @@ class Pilot:
         return cls(folder, record["id"], fingerprints, history_of_fit(fit))
 
     def shares_future_of(self, past: Sequence[Checkpoint]) -> bool:
-        """Whether it has one of these checkpoints, and is not seen to have branched off by the last of them."""
-        shared = [each.step for each in past if each.fingerprint in self.fingerprints.values()]
-        return bool(shared) and not any(each.step > shared[-1] and each.step in self.fingerprints for each in past)
+        """Say whether it has one of these checkpoints, and is not seen to have branched off by the last."""
+        shared = [checkpoint.step for checkpoint in past if checkpoint.fingerprint in self.fingerprints.values()]
+        return bool(shared) and not any(later.step > shared[-1] and later.step in self.fingerprints for later in past)
 
 
 def usable_pilots(pilots: Sequence[Pilot], checkpoints: Sequence[Checkpoint], count: int) -> list[Pilot]:
-    """For the cutoff after `count` checkpoints. Later ones are only hashed, and can only cause a refusal."""
+    """Choose for the cutoff after `count` checkpoints. Later ones are only hashed, and can only cause a refusal."""
     usable = [pilot for pilot in pilots if not pilot.shares_future_of(checkpoints[:count])]
     later = {}
     for checkpoint in checkpoints[count:] if usable else ():

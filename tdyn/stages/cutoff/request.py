@@ -19,7 +19,7 @@ class ForecastRequest:
     count: int
     """How many checkpoints may be read."""
     horizons: dict[int, int]
-    """By the step to forecast."""
+    """How many checkpoints ahead each step to forecast lies."""
     exposure: Exposure
     plans: dict[str, Exposure]
 
@@ -54,7 +54,7 @@ def _change(plan: PlanConfig) -> Exposure:
 
 
 def choose_targets(steps: list[int], wanted: ForecastConfig) -> tuple[int, dict[int, int]]:
-    """How many checkpoints the forecast may read, and the horizon of each step to forecast."""
+    """Count the checkpoints that the forecast may read, and give the horizon of each step to forecast."""
     past = [step for step in steps if wanted.until is None or step <= wanted.until]
     if not past:
         raise InputError(f"forecast.until is {wanted.until}, before the first checkpoint ({steps[0]})")
@@ -70,7 +70,7 @@ def choose_targets(steps: list[int], wanted: ForecastConfig) -> tuple[int, dict[
 
 
 def _horizon(past: list[int], target: int) -> int:
-    """Checkpoints from the cutoff to the target, were they to go on evenly or geometrically spaced."""
+    """Count the checkpoints from the cutoff to the target, were they to go on evenly or geometrically spaced."""
     gaps = np.diff(past[-4:])
     if len(gaps) == 3 and (gaps[1:] > 1.1 * gaps[:-1]).all():
         return max(round(math.log(target / past[-1], past[-1] / past[-2])), 1)

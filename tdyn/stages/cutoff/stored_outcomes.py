@@ -19,7 +19,7 @@ from tdyn.stages.extract import extract_checkpoints
 
 
 def home_of(checkpoint: Checkpoint) -> str:
-    """Stands for the series once the checkpoints that a forecast read are deleted."""
+    """This stands for the series once the checkpoints that a forecast read are deleted."""
     return digest(checkpoint.location if checkpoint.on_hub else str(Path(checkpoint.location).parent))
 
 
@@ -46,7 +46,7 @@ def score_stored_forecast(context: StageContext, stored: StoredForecast, steps: 
 
 def _check_same_series(source: Activations, stored: StoredForecast, index: int) -> None:
     cutoff = stored.about["cutoff"]
-    now = fingerprints.activations(source, [each for each, step in enumerate(source.steps) if step <= cutoff])
+    now = fingerprints.activations(source, [past for past, step in enumerate(source.steps) if step <= cutoff])
     for name, value in now.items():
         if stored.inputs.get(name, value) != value:
             raise InputError(f"its {name} was another" + (" (the seed draws the probe)" if name == "probe" else ""))
