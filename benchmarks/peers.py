@@ -114,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--fvu", type=float, default=0.24)
+    parser.add_argument("--fvu", type=float, help="to reach. By default that of tdyn's cheapest fit")
     parser.add_argument("--task", help="on which to measure the coverage of the head that matters most")
     parser.add_argument("--steps", type=int, default=800, help="of the dense peer's first long run. Then they double")
     parser.add_argument("--without-llamascopium", action="store_true")
@@ -123,6 +123,7 @@ def main() -> None:
 
     for effort in EFFORTS:
         run, ours = time_tdyn(given, *effort)
+        given.fvu = given.fvu or run.fvu
         if run.fvu <= given.fvu:
             break
     else:

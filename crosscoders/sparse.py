@@ -76,6 +76,6 @@ class CsrPattern:
         zeros = left.new_zeros(len(self.columns))
         with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
             places = torch.sparse_csr_tensor(
-                self.offsets, self.columns, zeros, (len(left), len(right)), check_invariants=False
+                self.offsets, self.columns, zeros, (len(left), len(right)), device=left.device, check_invariants=False
             )
         return torch.sparse.sampled_addmm(places, left, right.T, beta=0).values() if len(zeros) else zeros

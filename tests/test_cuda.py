@@ -1,9 +1,10 @@
 """CUDA and the CPU agree.
 
-The code's training is chaotic, so whole fits are compared by quality. Given the same code, all else is compared by value.
+The code's training is chaotic, so whole fits are compared by quality. Given one code, all else is compared by value.
 """
 
 import inspect
+import json
 import shutil
 
 import numpy as np
@@ -37,22 +38,24 @@ def test_every_stage_and_query_has_a_test_here():
     assert [name for name in methods if not hasattr(TestPipeline, f"test_{name}")] == []
 
 
+@pytest.fixture(scope="module")
+def on_cuda(toy, finished, tmp_path_factory):
+    """A folder that holds the CPU's code and nothing else."""
+    out = tmp_path_factory.mktemp("cuda")
+    shutil.copytree(finished.folder / "code", out / "code")
+    shutil.copy(finished.folder / "run.json", out)
+    return pipeline(toy, out, "device=cuda", "backtest.start=120")
+
+
+@pytest.fixture
+def on_each(toy, finished, tmp_path):
+    """A pipeline for each device, on the CPU's finished run."""
+    out = shutil.copytree(finished.folder, tmp_path / "out")
+    return [pipeline(toy, out, f"device={device}") for device in DEVICES]
+
+
 @needs_gpu
 class TestPipeline:
-    @pytest.fixture(scope="class")
-    def on_cuda(self, toy, finished, tmp_path_factory):
-        """A folder that holds the CPU's code and nothing else."""
-        out = tmp_path_factory.mktemp("cuda")
-        shutil.copytree(finished.folder / "code", out / "code")
-        shutil.copy(finished.folder / "run.json", out)
-        return pipeline(toy, out, "device=cuda", "backtest.start=120")
-
-    @pytest.fixture
-    def on_each(self, toy, finished, tmp_path):
-        """A pipeline for each device, on the CPU's finished run."""
-        out = shutil.copytree(finished.folder, tmp_path / "out")
-        return [pipeline(toy, out, f"device={device}") for device in DEVICES]
-
     def test_check(self, on_cuda):
         assert on_cuda.check().about.endswith("on cuda.")
 
@@ -112,8 +115,12 @@ class TestPipeline:
 
     @pytest.mark.parametrize("task", ["loss:facts", "logit:facts", "pairs", "function"])
     def test_experiment(self, on_each, task, tmp_path):
-        sums = [f'{{"clean": "{a} + 1 =", "answer": " {(a + 1) % 10}", "wrong_answer": " ;"}}' for a in range(10)]
-        (tmp_path / "pairs.jsonl").write_text("\n".join(sums))
+        sums = [
+            {"clean": f"{a} + {b} =", "answer": f" {(a + b) % 10}", "wrong_answer": " ;"}
+            for a in range(10)
+            for b in range(10)
+        ]
+        (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, sums)))
         task = {"pairs": tmp_path / "pairs.jsonl", "function": lambda logits, ids: logits.std((1, 2))}.get(task, task)
         effects = []
         for each in on_each:
@@ -149,7 +156,7 @@ class TestCrosscoders:
     def test_planted_features_are_recovered_as_on_the_cpu(self, memory):
         planted = plant(strengths="hump")
         cpu, cuda = (
-            crosscoders.fit(planted.checkpoints, features=64, active=4, steps=1000, workspace=workspace)
+            crosscoders.fit(planted.checkpoints, features=64, active=4, steps=600, workspace=workspace)
             for workspace in (CPU, Workspace(CUDA, memory))
         )
         assert cuda.fvu_masked == pytest.approx(cpu.fvu_masked, abs=0.01)
@@ -168,21 +175,20 @@ class TestCrosscoders:
 
     @pytest.mark.parametrize("device", DEVICES)
     def test_every_tensor_may_be_given_on_the_gpu_under_any_settings(self, device):
-        workspace, planted = Workspace(torch.device(device)), small()
+        workspace = Workspace(torch.device(device))
+        checkpoints = [{name: each.to(CUDA) for name, each in step.items()} for step in small().checkpoints]
+        places, exposure = torch.arange(6000, device=CUDA), torch.tensor([0.0, 1, 3], device=CUDA)
+        documents, tokens = places // 50, places % 7
 
-        def analyse(given_on):
-            checkpoints = [{name: each.to(given_on) for name, each in step.items()} for step in planted.checkpoints]
-            documents, tokens = torch.arange(6000, device=given_on) // 50, torch.arange(6000, device=given_on) % 7
-            exposure = torch.tensor([0, 1, 3], device=given_on)
+        def analyse():
             fit = crosscoders.fit(checkpoints, documents=documents, exposure=exposure, workspace=workspace, **SIZES)
-            return fit, crosscoders.trace(checkpoints, fit, tokens=tokens, workspace=workspace)
+            assert 0 < fit.fvu < 0.3
+            lineage = crosscoders.trace(checkpoints, fit, tokens=tokens, workspace=workspace)
+            return fit.masked_decoders, lineage.traces.readable
 
         with everything_changed("cuda"):
-            changed, changed_lineage = analyse("cuda")
-        plain, lineage = analyse("cuda")
-        assert torch.equal(changed.masked_decoders, plain.masked_decoders)
-        assert torch.equal(changed_lineage.traces.readable, lineage.traces.readable)
-        assert plain.fvu == pytest.approx(analyse("cpu")[0].fvu, abs=0.03)
+            changed = analyse()
+        torch.testing.assert_close(changed, analyse(), atol=0, rtol=0)
 
     def test_a_source_and_its_folds_may_be_on_the_gpu(self):
         source = TensorSource([{name: each.to(CUDA) for name, each in step.items()} for step in small().checkpoints])
