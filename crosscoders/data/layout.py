@@ -8,6 +8,8 @@ from functools import cached_property
 from itertools import accumulate
 
 import torch
+from einops import rearrange, reduce
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from crosscoders.errors import InputError
@@ -18,6 +20,8 @@ _KINDS = {"H": "head", "MLP": "mlp", "RESID": "residual"}
 
 @dataclass(frozen=True)
 class Component:
+    """A head, an MLP, a group of MLP channels or a residual stream, whose activations have `width` columns."""
+
     name: str
     layer: int
     kind: str
@@ -34,21 +38,25 @@ class Component:
 
 @dataclass(frozen=True)
 class Layout:
-    """Components side by side, in order of layer, kind and index."""
+    """The components lie side by side on the width axis, in order of layer, kind and index."""
 
     components: tuple[Component, ...]
 
     @classmethod
     def of(cls, widths: Mapping[str, int]) -> "Layout":
-        components = (Component.named(name, width) for name, width in widths.items())
-        return cls(tuple(sorted(components, key=lambda c: (c.layer, c.kind, c.index, c.name))))
+        """Lay out the components whose names, such as `L3.H1`, are the keys."""
+
+        def order(component: Component) -> tuple[int, str, int, str]:
+            return component.layer, component.kind, component.index, component.name
+
+        return cls(tuple(sorted((Component.named(name, width) for name, width in widths.items()), key=order)))
 
     @cached_property
     def names(self) -> list[str]:
         return [component.name for component in self.components]
 
     @cached_property
-    def widths(self) -> Tensor:
+    def widths(self) -> Int[Tensor, " component"]:
         return torch.tensor([component.width for component in self.components])
 
     @cached_property
@@ -58,35 +66,34 @@ class Layout:
     @cached_property
     def columns(self) -> list[slice]:
         ends = accumulate(component.width for component in self.components)
-        return [slice(end - c.width, end) for c, end in zip(self.components, ends, strict=True)]
+        return [slice(end - component.width, end) for component, end in zip(self.components, ends, strict=True)]
 
     @cached_property
     def _block(self) -> int:
-        """The longest run of columns that never crosses from one component to the next."""
+        """A block is the longest run of columns that never crosses from one component to the next."""
         return math.gcd(*self.widths.tolist())
 
     @cached_property
-    def _membership(self) -> dict[tuple[torch.device, torch.dtype], Tensor]:
+    def _membership(self) -> dict[tuple[torch.device, torch.dtype], Float[Tensor, "block component"]]:
+        """This caches, for each device and type, the matrix that is 1 where a block lies in a component."""
         return {}
 
-    def _total_of_blocks(self, sums: Tensor) -> Tensor:
+    def _total_of_blocks(self, sums: Float[Tensor, "*batch block"]) -> Float[Tensor, "*batch component"]:
         key = sums.device, sums.dtype
         if key not in self._membership:
-            self._membership[key] = (
-                torch.eye(len(self.components)).repeat_interleave(self.widths // self._block, 0).to(sums)
-            )
+            membership = torch.eye(len(self.components)).repeat_interleave(self.widths // self._block, 0)
+            self._membership[key] = membership.to(sums)
         return sums @ self._membership[key]
 
-    def total(self, values: Tensor) -> Tensor:
-        """Sum [..., width] within each component, giving [..., component]."""
-        return self._total_of_blocks(values.unflatten(-1, (-1, self._block)).sum(-1))
+    def total(self, values: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch component"]:
+        """Sum the values within each component."""
+        return self._total_of_blocks(reduce(values, "... (block column) -> ... block", "sum", column=self._block))
 
-    def energy(self, values: Tensor) -> Tensor:
-        """The total of the squares, with no array of them."""
-        return self._total_of_blocks(
-            torch.linalg.vector_norm(values.unflatten(-1, (-1, self._block)), dim=-1).square_()
-        )
+    def energy(self, values: Float[Tensor, "*batch width"]) -> Float[Tensor, "*batch component"]:
+        """Sum the squares within each component, without making an array of them."""
+        blocks = rearrange(values, "... (block column) -> ... block column", column=self._block)
+        return self._total_of_blocks(torch.linalg.vector_norm(blocks, dim=-1).square_())
 
-    def spread(self, values: Tensor) -> Tensor:
-        """Repeat [..., component] over each component's columns, giving [..., width]."""
+    def spread(self, values: Shaped[Tensor, "*batch component"]) -> Shaped[Tensor, "*batch width"]:
+        """Repeat each component's value over its columns."""
         return values.repeat_interleave(self.widths.to(values.device), dim=-1)

@@ -1,11 +1,11 @@
-"""Applying a trained coder. The encoder proposes features, and least squares chooses among them and sizes them."""
+"""Applying a trained autoencoder. Its encoder proposes features, and least squares picks and sizes them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
+from jaxtyping import Float, Int
 from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
@@ -16,34 +16,48 @@ from crosscoders.runtime.workspace import Workspace, take_rows
 from crosscoders.sparse import CsrPattern, places_above
 from crosscoders.tensors import cut_spans
 
+BATCH = 4096
+"""This many tokens are encoded at once, which bounds the dense [token, feature] scores."""
 _CANDIDATES_PER_ACTIVE = 1.5
+"""Proposing half as many features again as are kept lowers held-out FVU for less time than longer training does."""
 _REFINEMENTS = 4
+"""Each step of descent brings the values nearer to least squares, and costs three sparse products."""
 _WITH_TIES = 0.999
-"""Where activations take few values, a threshold can fall on one that many tokens share."""
-BATCH, _CALIBRATION_BATCHES = 4096, 8
+"""Thresholds are lowered a little, because where activations take few values many tokens can tie with one."""
+_CALIBRATION_BATCHES = 8
+"""The thresholds are means over this many batches. More would steady them, and take longer."""
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """A coder with fixed thresholds, so that a token's code depends on it alone."""
+    """An encoder is an autoencoder with fixed thresholds, so that a token's code depends on that token alone.
+
+    The features that score above `least_score` are candidates, and non-negative ridge regression sizes them, with the
+    penalty `shrinkage`. Those that are then above `least_value` are kept, and sized again without the others.
+    """
 
     autoencoder: SparseAutoencoder
     least_score: float
-    """What makes a feature a candidate."""
     least_value: float
-    """What a candidate must reach once it is sized."""
     shrinkage: float
     fast: torch.dtype
+    """The scores' product is taken in this type."""
 
     @classmethod
     def calibrated(
-        cls, autoencoder: SparseAutoencoder, samples: Iterable[Tensor], active: int, shrinkage: float, fast: torch.dtype
+        cls,
+        autoencoder: SparseAutoencoder,
+        samples: Iterable[Float[Tensor, "token rank"]],
+        active: int,
+        shrinkage: float,
+        fast: torch.dtype,
     ) -> "Encoder":
-        """With the thresholds that leave `active` features on a token of the samples."""
+        """Choose the thresholds that leave `active` features on a token of the samples, on average."""
+        candidates = round(_CANDIDATES_PER_ACTIVE * active)
         thresholds = []
         for sample in samples:
-            inputs, wanted = sample / autoencoder.scale, active * len(sample)
-            candidates = round(_CANDIDATES_PER_ACTIVE * active)
+            inputs = sample / autoencoder.scale
+            wanted = active * len(sample)
             pattern, values, least_score = batch_top_k(autoencoder.scores(inputs, fast), candidates, 0)
             values = _refine(autoencoder, shrinkage, inputs, pattern, values)
             least_value = float(values.topk(wanted + 1, sorted=False).values.min()) if len(values) > wanted else 0.0
@@ -51,36 +65,39 @@ class Encoder:
         least_score, least_value = (_WITH_TIES * np.mean(thresholds, 0)).tolist()
         return cls(autoencoder, least_score, least_value, shrinkage, fast)
 
-    def __call__(self, inputs: Tensor) -> tuple[CsrPattern, Tensor]:
+    def __call__(self, inputs: Float[Tensor, "token rank"]) -> tuple[CsrPattern, Float[Tensor, " entry"]]:
+        """Return the pattern and values of the sparse [token, feature] code."""
         inputs = inputs / self.autoencoder.scale
         scores = self.autoencoder.scores(inputs, self.fast)
-        places, refine = (
-            places_above(scores, self.least_score),
-            partial(_refine, self.autoencoder, self.shrinkage, inputs),
-        )
-        values = refine(CsrPattern.at(places, scores.shape), scores.flatten().index_select(0, places))
+        places = places_above(scores, self.least_score)
+        values = scores.flatten().index_select(0, places)
+        values = _refine(self.autoencoder, self.shrinkage, inputs, CsrPattern.at(places, scores.shape), values)
         chosen = places_above(values, self.least_value)
         pattern = CsrPattern.at(places.index_select(0, chosen), scores.shape)
-        return pattern, refine(pattern, values.index_select(0, chosen))
+        return pattern, _refine(self.autoencoder, self.shrinkage, inputs, pattern, values.index_select(0, chosen))
 
 
 def calibrate(
     autoencoder: SparseAutoencoder,
-    sketch: Tensor,
-    folds: Tensor,
+    sketch: Float[Tensor, "token rank"],
+    folds: Int[Tensor, " token"],
     active: int,
     generator: torch.Generator,
     workspace: Workspace,
 ) -> Encoder:
+    """Fix the autoencoder's thresholds on random batches of training tokens."""
     training = is_training(folds).nonzero()[:, 0]
     draws = training[torch.randint(len(training), (_CALIBRATION_BATCHES, BATCH), generator=generator)]
     samples = (take_rows(sketch, rows, workspace.device) for rows in draws)
     return Encoder.calibrated(autoencoder, samples, active, SHRINKAGE, workspace.fast_type)
 
 
-def encode(encoder: Encoder, sketch: Tensor, folds: Tensor, workspace: Workspace) -> csr_array:
-    """The [token, feature] code, with empty rows for excluded tokens."""
-    blocks, device = [], workspace.device
+def encode(
+    encoder: Encoder, sketch: Float[Tensor, "token rank"], folds: Int[Tensor, " token"], workspace: Workspace
+) -> csr_array:
+    """Return the [token, feature] code, with empty rows for excluded tokens."""
+    device = workspace.device
+    blocks = []
     for span in workspace.progress(cut_spans(len(sketch), BATCH), "Encoding"):
         pattern, values = encoder(sketch[span].to(device))
         values = values.masked_fill((folds[span] == EXCLUDED).to(device)[pattern.rows], 0)
@@ -92,17 +109,26 @@ def encode(encoder: Encoder, sketch: Tensor, folds: Tensor, workspace: Workspace
 
 
 def _refine(
-    autoencoder: SparseAutoencoder, shrinkage: float, inputs: Tensor, pattern: CsrPattern, values: Tensor
-) -> Tensor:
-    """Projected steepest descent on each token's error, with an exact line search."""
+    autoencoder: SparseAutoencoder,
+    shrinkage: float,
+    inputs: Float[Tensor, "token rank"],
+    pattern: CsrPattern,
+    values: Float[Tensor, " entry"],
+) -> Float[Tensor, " entry"]:
+    """Move each token's values a towards the minimum, over a ≥ 0 on the pattern, of
+
+        ½‖a · decoder + decoder_bias − x‖² + ½ shrinkage · ‖a‖².
+
+    A step of steepest descent holds still the values that are 0 and would fall, goes to the exact minimum along its
+    line, and then clips at 0.
+    """
     for _ in range(_REFINEMENTS):
         gradient = pattern.sampled_matmul(autoencoder.error(inputs, pattern, values), autoencoder.decoder)
         gradient.add_(values, alpha=shrinkage)
         gradient *= (values > 0) | (gradient < 0)
         slope = pattern.sums(gradient.square())
-        curvature = (
-            torch.linalg.vector_norm(pattern.matmul(gradient, autoencoder.decoder), dim=1).square_() + shrinkage * slope
-        )
+        error_curvature = torch.linalg.vector_norm(pattern.matmul(gradient, autoencoder.decoder), dim=1).square_()
+        curvature = error_curvature + shrinkage * slope
         stride = (slope / curvature.clamp_min(1e-20)).index_select(0, pattern.rows)
         values = values.addcmul(gradient, stride, value=-1).clamp_min_(0)
     return values

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 from torch import Tensor
 
@@ -12,20 +13,21 @@ from crosscoders.dictionary.identifiability import Unidentified
 
 @dataclass(frozen=True)
 class Latents:
-    """The code a: how strongly each feature fires on each token."""
+    """The code a says how strongly each feature fires on each token."""
 
     values: csr_array
-    """[token, feature]. An excluded token's row is empty."""
-    folds: Tensor
-    """[token], with the attention sinks of every checkpoint excluded."""
+    """The axes are [token, feature]. An excluded token's row is empty."""
+    folds: Int[Tensor, " token"]
+    """The attention sinks of every checkpoint are excluded."""
     merged: tuple[Unidentified, ...] = ()
+    """These groups of copies each share one column of `values`, and leave their others empty."""
 
     @property
-    def firings(self) -> np.ndarray:
-        """[feature]: the number of tokens on which it fires."""
+    def firings(self) -> Int[np.ndarray, " feature"]:
+        """Count the tokens on which each feature fires."""
         return np.bincount(self.values.indices, minlength=self.values.shape[1])
 
     @property
-    def firing_rate(self) -> np.ndarray:
-        """[feature]: the share of the usable tokens on which it fires."""
+    def firing_rate(self) -> Float[np.ndarray, " feature"]:
+        """Return the share of the usable tokens, held-out ones included, on which each feature fires."""
         return self.firings / int((self.folds != EXCLUDED).sum())

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from jaxtyping import Int
 from safetensors.torch import load_file, save_file
 from scipy.sparse import csr_array
 from torch import Tensor
@@ -24,12 +25,16 @@ _WEIGHTS = "encoder", "encoder_bias", "decoder", "decoder_bias"
 
 @dataclass(frozen=True)
 class SharedEncoder:
+    """It projects the activations on the sketch, encodes them, and merges the copies that the fit merged."""
+
     projection: Projection
     encoder: Encoder
-    merged_into: np.ndarray
+    merged_into: Int[np.ndarray, " feature"]
 
-    def __call__(self, source: Source, folds: Tensor, workspace: Workspace) -> tuple[csr_array, Tensor]:
-        """The [token, feature] code, and the folds with the anchors' attention sinks excluded."""
+    def __call__(
+        self, source: Source, folds: Int[Tensor, " token"], workspace: Workspace
+    ) -> tuple[csr_array, Int[Tensor, " token"]]:
+        """Return the [token, feature] code, and the folds with the anchors' attention sinks excluded."""
         sinks = torch.zeros_like(folds, dtype=torch.bool)
 
         def note_sinks(span: slice, writes: PackedActivations) -> None:
@@ -38,15 +43,15 @@ class SharedEncoder:
 
         sketch = self.projection(source, workspace, note_sinks)
         folds = folds.masked_fill(sinks, EXCLUDED)
-        return merge_copies(
-            encode(self.encoder, sketch, folds, workspace), self.merged_into, np.ones(len(self.merged_into))
-        ), folds
+        codes = encode(self.encoder, sketch, folds, workspace)
+        return merge_copies(codes, self.merged_into, np.ones(len(self.merged_into))), folds
 
     def save(self, path: Path) -> None:
-        autoencoder, limits = self.encoder.autoencoder, [self.encoder.least_score, self.encoder.least_value]
+        autoencoder = self.encoder.autoencoder
+        limits = [self.encoder.least_score, self.encoder.least_value]
         parts = vars(self.projection) | {name: getattr(autoencoder, name) for name in _WEIGHTS}
         parts |= {"merged_into": self.merged_into, "scale_and_limits": np.array([autoencoder.scale, *limits])}
-        save_file({name: torch.as_tensor(each).cpu().contiguous() for name, each in parts.items()}, path)
+        save_file({name: torch.as_tensor(part).cpu().contiguous() for name, part in parts.items()}, path)
 
     @classmethod
     def load(cls, path: Path, workspace: Workspace) -> "SharedEncoder":

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
+from einops import rearrange
+from jaxtyping import Bool, Float, Real
 from torch import Tensor
 
 from crosscoders.data.layout import Layout
@@ -18,38 +20,50 @@ from crosscoders.runtime.workspace import Workspace, take_rows
 from crosscoders.tensors import reciprocal, spread_evenly
 
 _SAMPLE_PER_RANK = 32
+"""This many tokens are sampled for each direction. More would steady the directions, and take more memory."""
 _POOL_PER_SAMPLE = 8
+"""The sample is drawn from this many times its size. More would vary its documents, and read more spans."""
 _OVERSAMPLING = 1.25
+"""The iteration carries spare directions, so that the last of those that are kept converge too."""
 _POWER_ITERATIONS = 1
-_UNUSUAL_RESIDUAL, _LEAST_USUAL_RESIDUAL, _MOST_EMPHASIS = 1.35, 0.05, 2.0
-_WHITENING, _WHITENED_VARIANCES = 0.5, (0.1, 1.5)
+"""Each further one sharpens the directions, and costs two products with the whole sample."""
+_UNUSUAL_RESIDUAL = 1.35
+"""Emphasis starts at this multiple of the usual residual. A lower one would stress ordinary components too."""
+_LEAST_USUAL_RESIDUAL = 0.05
+"""Where the sketch leaves almost nothing, this floor keeps a tiny residual from counting as unusual."""
+_MOST_EMPHASIS = 2.0
+"""A component gets at most 4 times its weight in variance, so that a few cannot take over the sketch."""
+_WHITENING = 0.5
+"""At 0 the directions keep their variances, and at 1 they are made equal, which raises the noise in the weak ones."""
+_WHITENED_VARIANCES = (0.1, 1.5)
+"""Variances over their mean are clipped to this range first, which bounds what whitening does to any direction."""
+_NULL_EIGENVALUE = 1e-7
+"""An eigenvalue below this share of the largest is within float32's rounding of 0."""
 
 
 @dataclass(frozen=True)
 class Projection:
-    """From the anchor checkpoints' activations to the sketch."""
+    """It takes the anchor checkpoints' activations r to the sketch, whitening · Σ_anchor (r − mean) @ basis."""
 
     anchors: list[int]
-    means: Tensor
-    """[anchor, width]"""
-    bases: Tensor
-    """[anchor, width, rank]"""
-    whitening: Tensor
-    """[rank]"""
+    """These are the checkpoints' indices in the source."""
+    means: Float[Tensor, "anchor width"]
+    bases: Float[Tensor, "anchor width rank"]
+    """They include each component's scaling and emphasis."""
+    whitening: Float[Tensor, " rank"]
 
     def __call__(
         self, source: Source, workspace: Workspace, watch: Callable[[slice, PackedActivations], None] | None = None
-    ) -> Tensor:
-        """[token, rank]. One checkpoint is read at a time, and `watch` is shown its activations."""
+    ) -> Float[Tensor, "token rank"]:
+        """Project every token. One checkpoint is read at a time, and `watch` is shown its activations."""
         projected = workspace.zeros(source.spans[-1].stop, len(self.whitening))
         for index, checkpoint in enumerate(workspace.progress(self.anchors, "Sketching")):
-            basis, mean = (
-                self.bases[index].to(workspace.device, workspace.fast_type),
-                self.means[index].to(workspace.device),
-            )
-            exact, chunks = basis.float(), read_centred(source, checkpoint, source.spans, mean)
+            basis = self.bases[index].to(workspace.device, workspace.fast_type)
+            float_basis = basis.float()
+            mean = self.means[index].to(workspace.device)
+            chunks = read_centred(source, checkpoint, source.spans, mean)
             for span, (values, origin) in zip(source.spans, chunks, strict=True):
-                product = torch.addmm((origin @ exact).to(basis), values.to(basis), basis)
+                product = torch.addmm((origin @ float_basis).to(basis), values.to(basis), basis)
                 projected[span] += product.to(projected.device)
                 if watch:
                     watch(span, PackedActivations(values, origin + mean))
@@ -59,68 +73,97 @@ class Projection:
 @dataclass(frozen=True)
 class Sketch:
     projection: Projection
-    coordinates: Tensor
-    """[token, rank]"""
-    metrics: Tensor
-    """[component, rank, rank]: dᵀMd is the part of a direction's square norm that lies in the component."""
+    coordinates: Float[Tensor, "token rank"]
+    metrics: Float[Tensor, "component rank rank"]
+    """dᵀMd is the part of a direction's square norm that lies in the component, with the whitening left aside."""
 
 
-def choose_anchors(exposure: Tensor, wanted: int) -> list[int]:
-    """Spread half by count and half by exposure, so that a crowd of early checkpoints does not own the code."""
+def choose_anchors(exposure: Real[Tensor, " step"], wanted: int) -> list[int]:
+    """Return the indices of at most `wanted` checkpoints, the last among them.
+
+    They are spread half by count and half by exposure, so that a crowd of early checkpoints does not own the code.
+    """
     count = len(exposure)
     places = torch.linspace(0, 1, count) + (exposure - exposure[0]) / (exposure[-1] - exposure[0]).clamp_min(1e-300)
     anchors: list[int] = []
     for target in torch.linspace(float(places[-1]), 0, min(count, wanted)):
-        anchors.append(next(i for i in (places - target).abs().argsort(stable=True).tolist() if i not in anchors))
+        nearest_first = (places - target).abs().argsort(stable=True).tolist()
+        anchors.append(next(index for index in nearest_first if index not in anchors))
     return sorted(anchors)
 
 
 def sketch(
     source: Source,
     anchors: Mapping[int, ActivationStats],
-    training: Tensor,
+    training: Bool[Tensor, " token"],
     rank: int,
     generator: torch.Generator,
     workspace: Workspace,
 ) -> Sketch:
+    """Project every token on the leading principal directions of the anchors' scaled activations, side by side.
+
+    `anchors` maps a checkpoint's index to its statistics. The directions are found on a sample of the `training`
+    tokens. There are `rank` of them, or fewer if the sample spans fewer.
+    """
     sample = _sample(source, anchors, training, _SAMPLE_PER_RANK * rank, generator, workspace)
     emphasis = source.layout.spread(_choose_emphasis(sample, source.layout, rank, generator, workspace))
     for block, factor in zip(sample, emphasis, strict=True):
         block *= factor.to(block)
     bases = _principal_directions(sample, rank, generator, workspace)
     del sample
-    device, fast, rank = workspace.device, workspace.fast_type, bases.shape[2]
-    metrics = workspace.zeros(len(source.layout.columns), rank, rank, dtype=fast)
-    for index, columns in enumerate(source.layout.columns):
-        part = bases[:, columns].flatten(0, 1).to(device, fast)
-        metrics[index] = part.T @ part
-    scaled = workspace.zeros(*bases.shape, dtype=fast)
+    metrics = _component_metrics(bases, source.layout, workspace)
+    scaled = workspace.zeros(*bases.shape, dtype=workspace.fast_type)
     for index, stats in enumerate(anchors.values()):
-        factor = emphasis[index] * _standardiser(source.layout, stats, workspace)[1]
-        scaled[index] = bases[index].to(device) * factor[:, None]
+        factor = emphasis[index] * _inverse_scale(source.layout, stats, workspace)
+        scaled[index] = bases[index].to(workspace.device) * factor[:, None]
     del bases
-    projection = Projection(
-        list(anchors), torch.stack([each.mean for each in anchors.values()]), scaled, torch.ones(rank)
-    )
-    projected, rows = projection(source, workspace), training.nonzero()[:, 0]
-    variance = take_rows(projected, rows[spread_evenly(len(rows), _SAMPLE_PER_RANK * rank)], projected.device).var(0)
-    whitening = (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
+    means = torch.stack([stats.mean for stats in anchors.values()])
+    projection = Projection(list(anchors), means, scaled, whitening=torch.ones(scaled.shape[2]))
+    projected = projection(source, workspace)
+    whitening = _choose_whitening(projected, training)
     return Sketch(replace(projection, whitening=whitening), projected.mul_(whitening), metrics)
 
 
+def _component_metrics(
+    bases: Float[Tensor, "anchor width rank"], layout: Layout, workspace: Workspace
+) -> Float[Tensor, "component rank rank"]:
+    rank = bases.shape[2]
+    metrics = workspace.zeros(len(layout.columns), rank, rank, dtype=workspace.fast_type)
+    for index, columns in enumerate(layout.columns):
+        part = rearrange(bases[:, columns], "anchor column rank -> (anchor column) rank")
+        part = part.to(workspace.device, workspace.fast_type)
+        metrics[index] = part.T @ part
+    return metrics
+
+
+def _choose_whitening(
+    projected: Float[Tensor, "token rank"], training: Bool[Tensor, " token"]
+) -> Float[Tensor, " rank"]:
+    rows = training.nonzero()[:, 0]
+    rows = rows[spread_evenly(len(rows), _SAMPLE_PER_RANK * projected.shape[1])]
+    variance = take_rows(projected, rows, projected.device).var(0)
+    return (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
+
+
 def _choose_emphasis(
-    sample: Tensor, layout: Layout, rank: int, generator: torch.Generator, workspace: Workspace
-) -> Tensor:
-    """[anchor, component] factors, above 1 where a smaller sketch leaves an unusual residual.
+    sample: Float[Tensor, "anchor token width"],
+    layout: Layout,
+    rank: int,
+    generator: torch.Generator,
+    workspace: Workspace,
+) -> Float[Tensor, "anchor component"]:
+    """Return factors that are above 1 where a sketch of half the rank leaves an unusual residual.
 
     The residual's energy is averaged over tokens by root mean square. That stresses what is left on a few tokens,
     which sparse features can explain, above what is left on all.
     """
-    device, fast = workspace.device, workspace.fast_type
+    device = workspace.device
+    fast = workspace.fast_type
     bases = _principal_directions(sample, max(rank // 2, 1), generator, workspace)
-    scores, residuals = torch.zeros(sample.shape[1], bases.shape[2], device=device), []
+    scores = torch.zeros(sample.shape[1], bases.shape[2], device=device)
     for block, basis in zip(sample, bases, strict=True):
         scores += block.to(device) @ basis.to(device, fast)
+    residuals = []
     for block, basis in zip(sample, bases, strict=True):
         left = (block.to(device) - scores.to(fast) @ basis.to(device, fast).T).float()
         residuals.append((layout.energy(left) / layout.widths.to(device)).square_().mean(0).sqrt())
@@ -129,20 +172,19 @@ def _choose_emphasis(
     return (residual / usual / _UNUSUAL_RESIDUAL).clamp(1, _MOST_EMPHASIS)
 
 
-def _standardiser(layout: Layout, stats: ActivationStats, workspace: Workspace) -> tuple[Tensor, Tensor]:
-    """The [width] mean, and the factor that gives each component unit variance."""
-    return stats.mean.to(workspace.device), layout.spread(reciprocal(stats.scale)).to(workspace.device)
+def _inverse_scale(layout: Layout, stats: ActivationStats, workspace: Workspace) -> Float[Tensor, " width"]:
+    return layout.spread(reciprocal(stats.scale)).to(workspace.device)
 
 
 def _sample(
     source: Source,
     anchors: Mapping[int, ActivationStats],
-    training: Tensor,
+    training: Bool[Tensor, " token"],
     size: int,
     generator: torch.Generator,
     workspace: Workspace,
-) -> Tensor:
-    """[anchor, token, width] on random training tokens, from only as many spans as give a varied pool."""
+) -> Float[Tensor, "anchor row width"]:
+    """Read, centre and scale up to `size` random training tokens, from only as many spans as give a varied pool."""
     spans = [span for span in source.spans if training[span].any()]
     wanted = math.ceil(len(spans) * _POOL_PER_SAMPLE * size / int(training.sum()))
     spans = [spans[index] for index in spread_evenly(len(spans), wanted)]
@@ -152,34 +194,36 @@ def _sample(
     rows = [chosen[span].nonzero()[:, 0].to(workspace.device) for span in spans]
     sample = workspace.zeros(len(anchors), int(chosen.sum()), source.layout.width, dtype=workspace.fast_type)
     for index, checkpoint in enumerate(workspace.progress(list(anchors), "Sampling")):
-        mean, factor = _standardiser(source.layout, anchors[checkpoint], workspace)
-        parts = zip(
-            rows, read_centred(source, checkpoint, spans, mean), sample[index].split(list(map(len, rows))), strict=True
-        )
-        for taken, (values, origin), into in parts:
-            into.copy_(PackedActivations(values.index_select(0, taken), origin).restored().mul_(factor))
+        stats = anchors[checkpoint]
+        factor = _inverse_scale(source.layout, stats, workspace)
+        chunks = read_centred(source, checkpoint, spans, stats.mean.to(workspace.device))
+        targets = sample[index].split([len(taken) for taken in rows])
+        for taken, (values, origin), target in zip(rows, chunks, targets, strict=True):
+            target.copy_(PackedActivations(values.index_select(0, taken), origin).restored().mul_(factor))
     return sample
 
 
-def _principal_directions(sample: Tensor, rank: int, generator: torch.Generator, workspace: Workspace) -> Tensor:
-    """Randomised subspace iteration, an anchor at a time. Gives [anchor, width, rank]."""
+def _principal_directions(
+    sample: Float[Tensor, "anchor token width"], rank: int, generator: torch.Generator, workspace: Workspace
+) -> Float[Tensor, "anchor width rank"]:
+    """Find at most `rank` orthonormal directions by randomised subspace iteration, an anchor at a time."""
     anchors, tokens, width = sample.shape
-    device, fast = workspace.device, workspace.fast_type
+    device = workspace.device
     size = min(int(rank * _OVERSAMPLING), tokens, anchors * width)
 
-    def to_features(scores: Tensor) -> Iterator[Tensor]:
-        scores = scores.to(fast)
+    def to_directions(scores: Float[Tensor, "token rank"]) -> Iterator[Float[Tensor, "width rank"]]:
+        scores = scores.to(workspace.fast_type)
         return (block.to(device).T @ scores for block in sample)
 
     scores = torch.randn(tokens, size, generator=generator).to(device)
     for _ in range(_POWER_ITERATIONS + 1):
         following = torch.zeros_like(scores)
-        for block, directions in zip(sample, to_features(scores), strict=True):
+        for block, directions in zip(sample, to_directions(scores), strict=True):
             following += block.to(device) @ directions
         scores = following @ _whitener(following.T @ following)
     directions = workspace.zeros(anchors, width, scores.shape[1])
     gram = torch.zeros(scores.shape[1], scores.shape[1], device=device)
-    for index, block in enumerate(to_features(scores)):
+    for index, block in enumerate(to_directions(scores)):
         directions[index] = block
         gram += block.float().T @ block.float()
     leading = _whitener(gram)[:, :rank]
@@ -188,8 +232,8 @@ def _principal_directions(sample: Tensor, rank: int, generator: torch.Generator,
     return directions[..., : leading.shape[1]]
 
 
-def _whitener(gram: Tensor) -> Tensor:
-    """What makes orthonormal the columns that have this Gram matrix: strongest first, null ones dropped."""
+def _whitener(gram: Float[Tensor, "column column"]) -> Float[Tensor, "column rank"]:
+    """Return W such that XW is orthonormal, given XᵀX. Strong directions come first, and null ones are dropped."""
     values, vectors = torch.linalg.eigh(gram.double())
-    real = values > 1e-7 * values[-1]
+    real = values > _NULL_EIGENVALUE * values[-1]
     return (vectors[:, real] / values[real].sqrt()).flip(1).float()

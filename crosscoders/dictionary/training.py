@@ -1,15 +1,28 @@
 """Learning the sparse code: a batch top-k dictionary trained on the sketch.
 
-Three small penalties join the squared error, because it alone leaves the features poorly identified.
+Token x has the code a_x, which is the encoder's scores where they are among the batch's largest and 0 elsewhere.
+Feature k has the unit decoder d_k. The loss of a batch is
 
-- Shrinkage, on Σa², stops features from writing large vectors that cancel and read as strong edges.
-- Locality, on Σ_k a_k Σ_c ‖v_ck‖, prefers features that few components hold: it lets the mask shape the code.
-- Crowding, on a_k times its relative firing rate, stops a few features from acting as a dense basis.
+    ½ Σ_x ‖Σ_k a_xk d_k + bias − x‖²                                    squared error
+    + ½ shrinkage · Σ_xk a_xk²
+    + crowding · Σ_xk stop(mean(a) · n_k / mean(n)) · a_xk
+    + locality / √(components · active) · Σ_xk stop(a_xk) · Σ_c √(d_kᵀ M_c d_k + ε).
 
-Gradients are written out so that everything after the encoder touches only the active entries.
+No gradient passes through stop(·), or through the choice of the largest scores. Feature k fires on n_k tokens of the
+batch, mean(a) is over the entries that fire, and d_kᵀ M_c d_k is the part of ‖d_k‖² that lies in component c.
+
+The three penalties are there because the squared error alone leaves the features poorly identified.
+
+- Shrinkage stops features from writing large vectors that cancel and read as strong edges.
+- Crowding stops a few features from acting as a dense basis.
+- Locality prefers features that few components hold. It turns the decoders, and does not shrink the code.
+
+Gradients are written out so that everything after the encoder touches only the active entries. Each decoder's is
+projected on the tangent of the unit sphere, and the gradient of locality's Σ_c is reused for several steps.
 """
 
 import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -19,58 +32,93 @@ from crosscoders.runtime.workspace import Workspace, take_rows
 from crosscoders.settings import Settings
 from crosscoders.sparse import CsrPattern
 
-_LEARNING_RATE = 0.12
-_WARM_UP, _DECAY, _REVIVE_UNTIL = 0.02, 0.5, 0.7
-SHRINKAGE, _LOCALITY, _CROWDING = 0.02, 0.22, 0.035
+SHRINKAGE = 0.02
+"""More holds down features that cancel, and biases every value further towards 0."""
+_CROWDING = 0.035
+"""More spreads the firings over the features, at a cost in squared error."""
+_LOCALITY = 0.22
+"""More confines each feature to fewer components, at a cost in squared error."""
+_LOCALITY_SMOOTHING = 1e-4
+"""This is the loss's ε, which keeps the gradient finite where a component has none of a feature."""
 _LOCALITY_EVERY = 25
+"""Locality's gradient costs a dense product for every component, so it is reused for this many steps."""
+
+_LEARNING_RATE = 0.12
+"""Adam's peak rate is this over √rank, so that a step turns a unit decoder about as far at any rank."""
+_ADAM_BETAS = (0.9, 0.99)
+"""The second is below Adam's default, whose memory of 1,000 steps would be half of a usual training."""
+_WARM_UP = 0.02
+"""The rate rises over this first share of the steps, while Adam's estimates rest on few batches."""
+_DECAY = 0.5
+"""The rate falls to 0 over this last share of the steps, which trades progress for less noise."""
+
 _REVIVALS = 20
+"""Features are revived at the ends of this many periods. More would leave fewer firings in each to judge by."""
+_LEAST_REVIVAL_PERIOD = 50
+"""In a short training, a period still has this many steps for rare features to fire in."""
+_REVIVE_UNTIL = 0.7
+"""Nothing is revived after this share of the steps, so that the last to be revived have time to settle."""
+_DEAD_FIRINGS = 0.005
+"""A feature is dead below this share of the mean number of firings. A higher one would lose rare features."""
 _COPY_COSINE = 0.9
+"""Above this cosine of decoders or codes a feature is revived as a copy. A lower one would lose related features."""
 _LEAST_FIRINGS_TO_COMPARE = 10
+"""Codes with fewer firings than this in a batch can look alike by chance."""
 
 
 def train_autoencoder(
     sketch: Sketch,
-    rows: Tensor,
+    rows: Int[Tensor, " row"],
     settings: Settings,
     generator: torch.Generator,
     workspace: Workspace,
 ) -> tuple[SparseAutoencoder, list[dict[str, float]]]:
-    """Train on the given rows. With the training curve."""
-    device, fast = workspace.device, workspace.fast_type
-    features, active, steps, batch = settings.features, settings.active, settings.steps, settings.batch
+    """Minimise this module's loss with Adam, on batches drawn with replacement from the given rows of the sketch.
 
-    def draw(count: int) -> Tensor:
-        return take_rows(sketch.coordinates, rows[torch.randint(len(rows), (count,), generator=generator)], device)
+    Return the autoencoder and its training curve, whose points have a `step` and that batch's `sketch_fvu`.
+    """
+    steps = settings.steps
+    revival_period = max(steps // _REVIVALS, _LEAST_REVIVAL_PERIOD)
 
-    autoencoder = _initial_autoencoder(draw(max(features, batch)), features, active, generator)
+    def draw(count: int) -> Float[Tensor, "token rank"]:
+        drawn = rows[torch.randint(len(rows), (count,), generator=generator)]
+        return take_rows(sketch.coordinates, drawn, workspace.device)
+
+    autoencoder = _initial_autoencoder(draw(max(settings.features, settings.batch)), settings, generator)
     parameters = [autoencoder.encoder, autoencoder.encoder_bias, autoencoder.decoder, autoencoder.decoder_bias]
-    optimiser = torch.optim.Adam(parameters, betas=(0.9, 0.99), eps=1e-12, fused=True)
-    firings = torch.zeros(features, device=device)
-    threshold, curve = 0.0, []
+    optimiser = torch.optim.Adam(parameters, betas=_ADAM_BETAS, eps=1e-12, fused=True)
+    firings = torch.zeros(settings.features, device=workspace.device)
+    threshold = 0.0
+    curve = []
     for step in workspace.progress(range(1, steps + 1), "Learning the code"):
-        inputs = draw(batch).div_(autoencoder.scale)
-        pattern, values, threshold = batch_top_k(autoencoder.scores(inputs, fast), active, threshold)
+        inputs = draw(settings.batch).div_(autoencoder.scale)
+        pattern, values, threshold = batch_top_k(
+            autoencoder.scores(inputs, workspace.fast_type), settings.active, threshold
+        )
         error = autoencoder.error(inputs, pattern, values)
         if (step - 1) % _LOCALITY_EVERY == 0:
-            locality = _locality_gradient(autoencoder.decoder, sketch.metrics, active)
+            locality = _locality_gradient(autoencoder.decoder, sketch.metrics, settings.active)
             curve.append({"step": step, "sketch_fvu": float(error.square().sum() / inputs.square().sum())})
         firings += _set_gradients(autoencoder, inputs, error, pattern, values, locality)
         schedule = min(step / steps / _WARM_UP, 1.0, (1 - (step - 1) / steps) / _DECAY)
         optimiser.param_groups[0]["lr"] = _LEARNING_RATE * schedule / inputs.shape[1] ** 0.5
         optimiser.step()
         normalize(autoencoder.decoder, dim=1, out=autoencoder.decoder)
-        if step % max(steps // _REVIVALS, 50) == 0 and step < _REVIVE_UNTIL * steps:
+        if step % revival_period == 0 and step < _REVIVE_UNTIL * steps:
             _revive(autoencoder, firings, pattern, values, error, generator)
             firings.zero_()
     return autoencoder, curve
 
 
-def _initial_autoencoder(sample: Tensor, features: int, active: int, generator: torch.Generator) -> SparseAutoencoder:
+def _initial_autoencoder(
+    sample: Float[Tensor, "token rank"], settings: Settings, generator: torch.Generator
+) -> SparseAutoencoder:
     """Start each feature near a token, with an encoder weak enough that the active ones do not overshoot."""
+    features = settings.features
     noise = torch.randn(features, sample.shape[1], generator=generator).to(sample.device)
     decoder = normalize(normalize(sample[:features], dim=1) + normalize(noise, dim=1), dim=1)
     return SparseAutoencoder(
-        encoder=decoder / active**0.5,
+        encoder=decoder / settings.active**0.5,
         encoder_bias=torch.zeros(features, device=sample.device),
         decoder=decoder,
         decoder_bias=torch.zeros_like(sample[0]),
@@ -79,16 +127,24 @@ def _initial_autoencoder(sample: Tensor, features: int, active: int, generator: 
 
 
 def _set_gradients(
-    autoencoder: SparseAutoencoder, inputs: Tensor, error: Tensor, pattern: CsrPattern, values: Tensor, locality: Tensor
-) -> Tensor:
-    """Of the loss summed over the batch. Returns how often each feature fired."""
+    autoencoder: SparseAutoencoder,
+    inputs: Float[Tensor, "token rank"],
+    error: Float[Tensor, "token rank"],
+    pattern: CsrPattern,
+    values: Float[Tensor, " entry"],
+    locality: Float[Tensor, "feature rank"],
+) -> Int[Tensor, " feature"]:
+    """Set each parameter's `grad` to that of this module's loss, and return how often each feature fired.
+
+    `locality` is the result of `_locality_gradient`.
+    """
     by_feature, order = pattern.transposed(len(autoencoder.decoder))
-    value_gradient = (
-        pattern.sampled_matmul(error, autoencoder.decoder).add_(values, alpha=SHRINKAGE).index_select(0, order)
-    )
+    value_gradient = pattern.sampled_matmul(error, autoencoder.decoder).add_(values, alpha=SHRINKAGE)
+    value_gradient = value_gradient.index_select(0, order)
     values = values.index_select(0, order)
     firings = by_feature.offsets.diff()
-    value_gradient += (firings * (_CROWDING * values.mean() / firings.float().mean())).index_select(0, by_feature.rows)
+    crowding = firings * (_CROWDING * values.mean() / firings.float().mean())
+    value_gradient += crowding.index_select(0, by_feature.rows)
     decoder_gradient = by_feature.matmul(values, error)
     decoder_gradient.addcmul_(locality, by_feature.sums(values)[:, None])
     along = torch.linalg.vecdot(decoder_gradient, autoencoder.decoder)
@@ -99,22 +155,28 @@ def _set_gradients(
     return firings
 
 
-def _locality_gradient(decoder: Tensor, metrics: Tensor, active: int) -> Tensor:
-    """Of Σ_c ‖v_ck‖, per unit of a_k. Its weight allows for how that sum and a_k vary with the sizes."""
+def _locality_gradient(
+    decoder: Float[Tensor, "feature rank"], metrics: Float[Tensor, "component rank rank"], active: int
+) -> Float[Tensor, "feature rank"]:
+    """Return the gradient of the locality penalty for each decoder d_k, per unit of Σ_x a_xk.
+
+    The weight is divided by √(components · active), to allow for how the sum over components and a vary with them.
+    """
     rounded = decoder.to(metrics.dtype)
     gradient = torch.zeros_like(decoder)
     for metric in metrics:
         pulled = (rounded @ metric.to(decoder.device)).float()
-        gradient.addcmul_(pulled, (torch.linalg.vecdot(pulled, decoder).clamp_min(0) + 1e-4).rsqrt()[:, None])
+        square_norm = torch.linalg.vecdot(pulled, decoder).clamp_min(0)
+        gradient.addcmul_(pulled, (square_norm + _LOCALITY_SMOOTHING).rsqrt()[:, None])
     return gradient * (_LOCALITY / (len(metrics) * active) ** 0.5)
 
 
 def _revive(
     autoencoder: SparseAutoencoder,
-    firings: Tensor,
+    firings: Float[Tensor, " feature"],
     pattern: CsrPattern,
-    values: Tensor,
-    error: Tensor,
+    values: Float[Tensor, " entry"],
+    error: Float[Tensor, "token rank"],
     generator: torch.Generator,
 ) -> None:
     """Point features that have stopped firing, or that copy another, at what is worst explained."""
@@ -123,7 +185,7 @@ def _revive(
     similar = (autoencoder.decoder @ autoencoder.decoder.T > _COPY_COSINE) | (code.T @ code > _COPY_COSINE)
     seniority = firings.argsort(stable=True).argsort()
     redundant = (similar & (seniority[:, None] < seniority)).any(1)
-    spare = ((firings < 0.005 * firings.mean()) | redundant).nonzero()[:, 0][: len(error)]
+    spare = ((firings < _DEAD_FIRINGS * firings.mean()) | redundant).nonzero()[:, 0][: len(error)]
     if len(spare) == 0:
         return
     weights = error.square().sum(1).square().cpu() + 1e-30

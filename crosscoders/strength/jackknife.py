@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from crosscoders.data.folds import FOLDS
@@ -14,37 +15,58 @@ from crosscoders.tensors import reciprocal
 
 @dataclass(frozen=True)
 class Strength:
-    """Tensors of [component, feature], or of [step, component, feature] once stacked."""
+    """Each edge's strength and its uncertainty are given for one checkpoint or, once stacked, for a series."""
 
-    value: Tensor
-    error: Tensor
-    """The standard error, by jackknife over folds of documents."""
-    split_half_deviation: Tensor
-    """One half of the documents measures value + half_gap, and the other value − half_gap."""
+    value: Float[Tensor, "*step component feature"]
+    error: Float[Tensor, "*step component feature"]
+    """This is the standard error, by jackknife over folds of documents."""
+    split_half_deviation: Float[Tensor, "*step component feature"]
+    """To first order, one half of the documents measures the value plus this, and the other the value less this."""
 
     @classmethod
     def stack(cls, strengths: Sequence["Strength"]) -> "Strength":
-        return cls(*(torch.stack([vars(each)[name] for each in strengths]) for name in vars(strengths[0])))
+        return cls(*(torch.stack([vars(strength)[name] for strength in strengths]) for name in vars(strengths[0])))
 
 
-def measure_strength(regression: DecoderRegression, moments: Moments) -> tuple[Strength, Tensor]:
-    """With the decoders. ‖v‖² is the mean product of estimates from disjoint folds, so noise adds nothing to it."""
-    total, energy = regression.layout.total, regression.layout.energy
-    whole = regression.solve(moments.cross[:FOLDS].sum(0))
-    drift, scatter, along = torch.zeros_like(whole), [], []
-    for decoders in regression.solve_without_each_fold(moments.cross):
-        deviation = decoders.sub_(whole)
-        drift.add_(deviation, alpha=1 / FOLDS)
-        along.append(total(deviation * whole))
-        scatter.append(energy(deviation))
-    noise = (FOLDS - 1) * (torch.stack(scatter).mean(0) - energy(drift))
-    square_norm = energy(drift.add_(whole)) - noise
-    square_norms = square_norm + 2 * (torch.stack(along) - torch.stack(along).mean(0))
+def measure_strength(
+    regression: DecoderRegression, moments: Moments
+) -> tuple[Strength, Float[Tensor, "feature width"]]:
+    """Return one checkpoint's strengths, and the decoders that they come from.
 
-    squares, energies = regression.code.squares[:FOLDS, :, None], moments.firing_energy[:FOLDS]
-    square, firing = squares.sum(0), energies.sum(0)
-    value = square_norm * square * reciprocal(firing)
-    replicates = square_norms * (square - squares) * reciprocal(firing - energies)
+    The strength of feature k in component c is
+
+        Σ a_k² ‖v_ck‖² / Σ ‖r_c‖²,
+
+    with both sums over the training tokens on which k fires. ‖v‖² is the mean product of estimates from disjoint
+    folds, so noise adds nothing to it and it can be negative. The standard error comes from leaving out each fold.
+    """
+    decoders = regression.solve(moments.cross[:FOLDS].sum(0))
+    square_norm, square_norm_replicates = _square_norms(regression, moments, decoders)
+
+    squares_by_fold = regression.code.squares[:FOLDS, :, None]
+    energy_by_fold = moments.firing_energy[:FOLDS]
+    squares = squares_by_fold.sum(0)
+    energy = energy_by_fold.sum(0)
+    value = square_norm * squares * reciprocal(energy)
+    replicates = square_norm_replicates * (squares - squares_by_fold) * reciprocal(energy - energy_by_fold)
     influence = (FOLDS - 1) * (replicates.mean(0) - replicates)
     error = (influence.square().sum(0) / FOLDS / (FOLDS - 1)).sqrt()
-    return Strength(*(each.T.contiguous().cpu() for each in (value, error, influence[: FOLDS // 2].mean(0)))), whole
+    split_half_deviation = influence[: FOLDS // 2].mean(0)
+    return Strength(*(field.T.contiguous().cpu() for field in (value, error, split_half_deviation))), decoders
+
+
+def _square_norms(
+    regression: DecoderRegression, moments: Moments, decoders: Float[Tensor, "feature width"]
+) -> tuple[Float[Tensor, "feature component"], Float[Tensor, "fold feature component"]]:
+    """Return ‖v‖² less the jackknife's estimate of its noise, and the same to first order without each fold."""
+    layout = regression.layout
+    mean_deviation = torch.zeros_like(decoders)
+    scatter, along = [], []
+    for replicate in regression.solve_without_each_fold(moments.cross):
+        deviation = replicate.sub_(decoders)
+        mean_deviation.add_(deviation, alpha=1 / FOLDS)
+        along.append(layout.total(deviation * decoders))
+        scatter.append(layout.energy(deviation))
+    noise = (FOLDS - 1) * (torch.stack(scatter).mean(0) - layout.energy(mean_deviation))
+    square_norm = layout.energy(mean_deviation.add_(decoders)) - noise
+    return square_norm, square_norm + 2 * (torch.stack(along) - torch.stack(along).mean(0))

@@ -3,11 +3,12 @@
 The fit, lineage and the forecasts all measure a checkpoint through `StrengthMeter.measure`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from crosscoders.data.folds import EXCLUDED, HELD_OUT
@@ -18,36 +19,40 @@ from crosscoders.runtime.workspace import Workspace
 from crosscoders.strength.decoders import DecoderRegression, relative_change
 from crosscoders.strength.fvu import fvu_by_component
 from crosscoders.strength.jackknife import Strength, measure_strength
-from crosscoders.strength.moments import LatentMoments, Moments
+from crosscoders.strength.moments import LatentMoments, Moments, SpanWatcher
 
 
 @dataclass(frozen=True)
 class CheckpointMeasurement:
-    """All that one pass over a checkpoint gives. Its sums are large, so only one is held at a time."""
+    """This is all that one pass over a checkpoint gives. Its sums are large, so only one is held at a time."""
 
     moments: Moments
     strength: Strength
-    decoders: Tensor
-    """[feature, width], unmasked and in the scaled space."""
-    variance: Tensor
-    """[component], like the next: a held-out sum of squares."""
-    error: Tensor
+    decoders: Float[Tensor, "feature width"]
+    """They are unmasked, and in the scaled space."""
+    variance: Float[Tensor, " component"]
+    """This and `error` are sums of squares over the held-out tokens."""
+    error: Float[Tensor, " component"]
 
 
 @dataclass(frozen=True)
 class Measurements:
-    """What is kept of several checkpoints."""
+    """This is what is kept of several checkpoints."""
 
     strength: Strength
-    direction_change: Tensor
-    """[step, component, feature]: see `relative_change`. It is 0 at the first step."""
-    fvu: Tensor
-    """[step, component], held out."""
+    direction_change: Float[Tensor, "step component feature"]
+    """This is the `relative_change` of the decoders since the step before, and 0 at the first."""
+    fvu: Float[Tensor, "step component"]
+    """It is measured on the held-out tokens."""
 
 
 class StrengthMeter:
+    """A meter measures any checkpoint of a source with one code, whose own sums it computes once, on first use."""
+
     def __init__(self, source: Source, code: Latents, workspace: Workspace) -> None:
-        self.source, self.code, self.workspace = source, code, workspace
+        self.source = source
+        self.code = code
+        self.workspace = workspace
 
     @cached_property
     def latent_moments(self) -> LatentMoments:
@@ -58,14 +63,14 @@ class StrengthMeter:
         return DecoderRegression(self.latent_moments)
 
     def without_sinks(self, stats: ActivationStats) -> "StrengthMeter":
-        """For a checkpoint that the code has not seen, which may have attention sinks of its own."""
+        """Return a meter that also leaves out the attention sinks of a checkpoint that the code has not seen."""
         folds = self.code.folds.masked_fill(stats.sinks, EXCLUDED)
         if folds.equal(self.code.folds):
             return self
         return StrengthMeter(self.source, Latents(self.code.values, folds), self.workspace)
 
     def measure(
-        self, checkpoint: int, stats: ActivationStats, watch: Callable[[slice, Tensor], None] | None = None
+        self, checkpoint: int, stats: ActivationStats, watch: SpanWatcher | None = None
     ) -> CheckpointMeasurement:
         """Read a checkpoint once. `watch` is shown each span's activations, less the mean in `stats`."""
         regression = self.regression  # inverted first, while no checkpoint's sums take up memory

@@ -14,14 +14,14 @@ from tests.crosscoders.sparse_signal import problem
 
 
 def strength_of(seed, **options):
-    codes, _, source, found, folds = problem(seed, **options)
-    return StrengthMeter(source, Latents(csr_array(codes.numpy()), folds), CPU).measure_series({0: found}).strength
+    codes, _, source, stats, folds = problem(seed, **options)
+    return StrengthMeter(source, Latents(csr_array(codes.numpy()), folds), CPU).measure_series({0: stats}).strength
 
 
 def test_masked_decoders_are_least_squares_on_the_support():
-    codes, writes, source, found, folds = problem(0)
+    codes, writes, source, stats, folds = problem(0)
     regression = DecoderRegression(LatentMoments(csr_array(codes.numpy()), folds, source, CPU.device))
-    moments = regression.code.moments(0, found)
+    moments = regression.code.moments(0, stats)
     mask = torch.tensor([[1, 0, 1, 1, 0, 0], [0] * 6], dtype=torch.bool)
     decoders = regression.solve_masked(moments.cross[:FOLDS].sum(0), mask) * moments.scale[0]
     inputs, outputs = codes[is_training(folds)][:, mask[0]], writes[is_training(folds), :4]
@@ -48,6 +48,6 @@ def test_strength_has_no_noise_floor():
 
 def test_standard_errors_match_the_spread_between_probes():
     measured = [strength_of(seed, tokens=2000) for seed in range(60)]
-    spread = torch.stack([each.value for each in measured]).std(0)
-    claimed = torch.stack([each.error for each in measured]).square().mean(0).sqrt()
+    spread = torch.stack([strength.value for strength in measured]).std(0)
+    claimed = torch.stack([strength.error for strength in measured]).square().mean(0).sqrt()
     assert (claimed / spread).mean() == pytest.approx(1, abs=0.12)
