@@ -1,4 +1,4 @@
-"""The largest inputs that tdyn takes. docs/inputs.md lists them."""
+"""The largest inputs that tdyn takes. docs/series.md lists them."""
 
 from crosscoders import InputError
 
@@ -15,5 +15,6 @@ MOST = {
 
 
 def within_limit(what: str, count: int, owner: object) -> None:
+    """Refuse a count above `MOST[what]`, in a message that names its `owner`."""
     if count > MOST[what]:
         raise InputError(f"{owner} has {count:,} {what}, and the limit is {MOST[what]:,}")

@@ -34,50 +34,56 @@ def _folder_or_hub_id(name: str, info: ValidationInfo) -> str:
     return name if on_hub else str(beside_config(name, info))
 
 
-Location = Annotated[
-    str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), AfterValidator(_folder_or_hub_id)
-]
+def _path_as_text(given: Any) -> Any:
+    return str(given) if isinstance(given, Path) else given
+
+
+def _text_as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+Location = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_folder_or_hub_id)]
 
 
 class CheckpointConfig(Section):
     path: Location
-    """A folder or a hub id."""
+    """This is a folder or a hub id."""
     step: NonNegativeInt | None = None
     revision: str | None = None
-    """The branch, tag or commit of a hub id."""
+    """A hub id may have a branch, a tag or a commit."""
 
 
 class SeriesConfig(Section):
-    """Some of the checkpoints of a folder or a hub repository."""
+    """These keys choose among the checkpoints of a folder or a hub repository."""
 
     path: Location
     count: PositiveInt | None = None
-    """By default all of a folder's, and 24 of a repository's."""
+    """By default all of a folder's checkpoints are taken, and 24 of a repository's."""
     spacing: Literal["log", "linear"] = "log"
     steps: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     skip: list[NonNegativeInt] = Field(default=[])
-    """Steps to leave out."""
-    match: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = Field(default=[])
-    """Patterns such as `stage1-*`, one of which a checkpoint's name must match."""
+    """These steps are left out."""
+    match: Annotated[list[str], BeforeValidator(_text_as_list)] = Field(default=[])
+    """A checkpoint's name must match one of these patterns, such as `stage1-*`."""
 
 
 class ProbeConfig(Section):
     path: ConfigPath | None = None
-    """A file or a folder of text, chats or token ids."""
+    """This file or folder holds text, chats or token ids."""
     dataset: str | None = None
-    """A data set on the hub, in place of `path`."""
+    """A data set on the hub may be named in place of `path`."""
     subset: str | None = None
     split: str | None = None
-    """Of the data set. By default the first that it has of validation, test and train."""
+    """The default is the first that the data set has of validation, test and train."""
     revision: str | None = None
     text_column: str | None = None
-    """By default text, messages, input_ids or the like."""
+    """The default is `text`, `messages`, `input_ids` or the like."""
     domain_column: str | None = None
-    """By default `domain`, if there is one. `meta.source` looks inside a column."""
+    """The default is `domain`, if there is one. A name such as `meta.source` looks inside a column."""
     tokens: Annotated[int, Field(gt=0, le=MOST["probe tokens"])] | None = None
-    """By default 262,144, or all there are if that is fewer."""
+    """The default is 262,144, or all there are if that is fewer."""
     context: Annotated[int, Field(ge=4, le=MOST["positions in a sequence"])] | None = None
-    """By default 128, or less if the model or the documents are shorter."""
+    """A sequence has by default 128 positions, or fewer if the model or the documents are shorter."""
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:
@@ -90,13 +96,13 @@ class ProbeConfig(Section):
 
 class ComponentsConfig(Section):
     layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
-    """By default all."""
+    """By default all layers are taken."""
     heads: bool = True
     mlp: bool = True
     mlp_groups: PositiveInt = 1
     """Cut each MLP's channels into this many components."""
     residual: bool = False
-    """The stream after each layer."""
+    """Take the residual stream after each layer as a component."""
 
 
 class DictionaryConfig(Section):
@@ -134,26 +140,26 @@ class LineageConfig(Section):
 
 class InterveneConfig(Section):
     tokens: PositiveInt = 4096
-    """Task text for the screen, and as much again for exact ablation. What that leaves unsettled gets twice more."""
+    """The screen takes this much task text, and exact ablation as much again. What is unsettled gets twice more."""
     edges: NonNegativeInt = 6
-    """Edges ablated exactly for each task and checkpoint: those the screen is surest of."""
+    """This many edges, those that the screen is surest of, are ablated exactly for each task and checkpoint."""
     features: NonNegativeInt = 2
-    """Features ablated in all their components at once, likewise."""
+    """This many features, chosen likewise, are ablated in all their components at once."""
     audit: NonNegativeInt = 4
-    """Edges that the screen calls idle, drawn at random and ablated exactly to check it."""
+    """This many edges that the screen calls idle are drawn at random, and ablated exactly to check it."""
     components: NonNegativeInt = 32
-    """Components whose coverage is measured for each task and checkpoint, ranked likewise."""
+    """This many components, ranked by the screen, have their coverage measured for each task and checkpoint."""
     floor: NonNegativeFloat = 0.002
-    """The least effect that matters, in nats per token."""
+    """This is the least effect that matters, in nats per token."""
 
 
 class PlanConfig(Section):
-    """What changes after the cutoff. All else goes on as `exposure` says."""
+    """A plan says what changes after the cutoff. All else goes on as `exposure` says."""
 
     path: ConfigPath | None = None
-    """An exposure table."""
+    """This is an exposure table."""
     mix: dict[str, NonNegativeFloat] | None = None
-    """Each domain's weight."""
+    """Each domain has a weight, and the weights need not add up to 1."""
     learning_rate: NonNegativeFloat | None = None
 
     @model_validator(mode="after")
@@ -168,13 +174,13 @@ class PlanConfig(Section):
 
 class ForecastConfig(Section):
     until: NonNegativeInt | None = None
-    """The forecast reads nothing after this step. By default the last checkpoint."""
+    """The forecast reads nothing after this step, which is by default the last checkpoint's."""
     steps: Annotated[list[PositiveInt], Field(min_length=1)] | None = None
-    """By default one interval on."""
+    """These steps are forecast. The default is one interval after the cutoff."""
     plans: dict[str, PlanConfig] = Field(default={})
-    """Other courses that training might take, by name."""
+    """Each named plan is another course that training might take."""
     cutoffs: NonNegativeInt = 3
-    """How many cutoffs `tdyn run` backtests."""
+    """`tdyn run` backtests this many cutoffs."""
 
     @field_validator("plans")
     @classmethod
@@ -186,18 +192,18 @@ class ForecastConfig(Section):
 
 class BacktestConfig(Section):
     horizons: list[PositiveInt] = Field(default=[1, 2, 4])
-    """In checkpoints. Horizon 1 is always taken."""
+    """Horizons count checkpoints, and horizon 1 is always taken."""
     start: NonNegativeInt | None = None
-    """The first step to take as a cutoff."""
+    """No earlier step is taken as a cutoff."""
 
 
 class BudgetConfig(Section):
     memory: PositiveFloat | None = None
-    """GB of working arrays. By default 4 on the CPU, and half of a GPU's memory."""
+    """Working arrays may take this many GB. The default is 4 on the CPU, and half of a GPU's memory."""
     disk: NonNegativeFloat = 16
-    """GB of cached activations. Checkpoints that do not fit are run again when needed."""
+    """Cached activations may take this many GB. Checkpoints that do not fit are run again when needed."""
     downloads: PositiveFloat | None = None
-    """GB of weights from the hub to keep, in the run folder. By default all stay in the hub's own cache."""
+    """The run folder keeps this many GB of weights from the hub. By default all stay in the hub's own cache."""
 
 
 class WandbConfig(Section):
@@ -209,38 +215,40 @@ class WandbConfig(Section):
 
 
 class Config(Section):
+    """A config describes one analysis. It needs `series` and `probe`, or else `activations`."""
+
     series: list[CheckpointConfig] | SeriesConfig | Location | None = None
-    """A folder of checkpoints, a hub repository whose revisions are checkpoints, or a list."""
+    """This is a folder of checkpoints, a hub repository whose revisions are checkpoints, or a list."""
     probe: ProbeConfig | None = None
     activations: ConfigPath | None = None
-    """A folder of `step-N.safetensors`, in place of `series` and `probe`."""
+    """A folder of `step-N.safetensors` may be given in place of `series` and `probe`."""
     tokenizer: Location | None = None
-    """By default the one in the first checkpoint, or else in the folder above it."""
+    """The default is the one in the first checkpoint, or else in the folder above it."""
     base_model: Location | None = None
-    """What PEFT adapters are merged into. By default the model that each names."""
+    """PEFT adapters are merged into this, or by default into the model that each names."""
     trust_remote_code: bool = False
-    """Whether to run code that comes with a checkpoint or a tokenizer."""
+    """Code that comes with a checkpoint or a tokenizer runs only if this is true."""
     precision: Literal["auto", "fp32"] = "auto"
-    """Of the forward passes that read activations. `auto` takes a faster type where it agrees with fp32."""
+    """With `auto`, the forward passes that read activations take a faster type where it agrees with fp32."""
     exposure: ConfigPath | None = None
-    """A table or a trainer_state.json. By default the checkpoints' own Trainer state, or the series' known schedule."""
+    """This is a table or a trainer_state.json. The default is the series' known schedule, or its own records."""
     components: ComponentsConfig = ComponentsConfig()
     dictionary: DictionaryConfig = DictionaryConfig()
     features_of: ConfigPath | None = None
-    """A run folder whose features are tracked through this series, in place of learning new ones."""
+    """This run folder's features are tracked through the series, in place of learning new ones."""
     prior: PriorConfig = PriorConfig()
     tasks: list[TaskConfig] | None = None
-    """By default each domain's loss."""
+    """By default each domain's loss is a task."""
     lineage: LineageConfig = LineageConfig()
     intervene: InterveneConfig = InterveneConfig()
     forecast: ForecastConfig = ForecastConfig()
     backtest: BacktestConfig = BacktestConfig()
     pilots: list[ConfigPath] = Field(default=[])
-    """Run folders of other training runs, for the forecaster to learn from."""
+    """The forecaster also learns from these run folders of other training runs."""
     budget: BudgetConfig = BudgetConfig()
     wandb: WandbConfig = WandbConfig()
     device: Annotated[str, Field(pattern=r"^(cpu|cuda(:\d+)?)$")] | None = None
-    """By default CUDA when there is one."""
+    """The default is CUDA when there is one."""
     seed: NonNegativeInt = 0
 
     @field_validator("series", mode="wrap")
@@ -265,7 +273,7 @@ class Config(Section):
         return self
 
     def changed(self, keys: dict[str, Any]) -> Self:
-        """With these top-level keys replaced."""
+        """Return a checked copy with these top-level keys replaced."""
         try:
             return self.model_validate({name: getattr(self, name) for name in self.model_fields_set} | keys)
         except ValidationError as error:
@@ -273,4 +281,8 @@ class Config(Section):
 
 
 def load_config(path: Path | str, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML config, with `overrides` such as `probe.tokens=4096`.
+
+    Relative paths start from the file's folder. An unknown key or an impossible value raises `InputError`.
+    """
     return read_config(Config, path, overrides)

@@ -23,19 +23,22 @@ _BUILT_IN = ("loss", "logit", "margin")
 
 
 class TaskConfig(Section):
+    """A task is a metric on some text, whose change measures the effect of an ablation."""
+
     metric: str | Callable[..., Any] = "loss"
-    """`loss`, `logit`, `margin`, `FILE.py:NAME`, or a function of (logits, ids) that gives each sequence's loss."""
+    """Give `loss`, `logit`, `margin`, `FILE.py:NAME`, or a function from (logits, ids) to each sequence's loss."""
     path: ConfigPath | None = None
-    """Minimal pairs for `margin`. For the other metrics, text in place of the probe."""
+    """For `margin` this holds minimal pairs. For the other metrics it holds text to use in place of the probe."""
     domain: str | None = None
     name: str | None = None
     to: Baseline = "mean"
-    """What an ablation sets its target to. `mean` is over the task's own text."""
+    """An ablation sets its target to this. `mean` is over the task's own text."""
     floor: NonNegativeFloat | None = None
-    """By default `intervene.floor`, and 0.02 nats a pair for `margin`."""
+    """The least effect that matters is by default `intervene.floor`, and 0.02 nats a pair for `margin`."""
 
     @classmethod
     def _written_out(cls, given: Any) -> Any:
+        """Expand `loss`, `loss:DOMAIN`, `PAIRS.jsonl`, `FILE.py:FUNCTION` or a function."""
         if isinstance(given, dict):
             return {"metric": "margin"} | given if "path" in given else given
         if callable(given) or (isinstance(given, str) and _FUNCTION.fullmatch(given)):
@@ -77,6 +80,7 @@ class TaskConfig(Section):
 
 
 def parse_task(given: Any, to: Baseline | None) -> TaskConfig:
+    """Read a task in any form that `tasks` takes. `to`, if it is given, replaces the task's baseline."""
     try:
         task = TaskConfig.model_validate(given)
         return TaskConfig.model_validate(vars(task) | {"to": to or task.to})

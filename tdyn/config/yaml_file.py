@@ -23,11 +23,13 @@ from tdyn.config.limits import within_limit
 
 
 class Section(BaseModel):
+    """A section of a config is frozen, and refuses an unknown key with the nearest known one."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     @classmethod
     def _written_out(cls, given: Any) -> Any:
-        """From a short form."""
+        """Expand a short form. By default a lone string is the section's `path`."""
         return {"path": given} if isinstance(given, str | Path) and "path" in cls.model_fields else given
 
     @model_validator(mode="before")
@@ -60,24 +62,26 @@ class Section(BaseModel):
 
 def _as_numbers(given: Any) -> Any:
     if isinstance(given, list):
-        return [_as_numbers(each) for each in given]
+        return [_as_numbers(item) for item in given]
     if isinstance(given, dict):
-        return {key: _as_numbers(each) for key, each in given.items()}
+        return {key: _as_numbers(value) for key, value in given.items()}
     if isinstance(given, str) and (number := re.fullmatch(r"(\d*\.?\d+(?:[eE][-+]?\d+)?) ?(%?)", given)):
         return float(number[1]) / (100 if number[2] else 1)
     return given
 
 
 def beside_config(path: Path | str, info: ValidationInfo) -> Path:
+    """Resolve a path from the config file's folder or, where there is no file, from the working directory."""
     return ((info.context or Path.cwd()) / Path(path).expanduser()).resolve()
 
 
 ConfigPath = Annotated[Path, AfterValidator(beside_config)]
-S = TypeVar("S", bound=Section)
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would silently keep the last of two equal keys."""
         seen = []
         for key, _ in node.value:
             if key.value in seen:
@@ -93,8 +97,11 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
-def read_config(schema: type[S], path: Path | str, overrides: Sequence[str] = ()) -> S:
-    """`overrides` have the form `a.b=value`. Relative paths, theirs too, start from the file's folder."""
+def read_config(schema: type[SectionT], path: Path | str, overrides: Sequence[str] = ()) -> SectionT:
+    """Read a YAML file into the schema, with `overrides` of the form `a.b=value`.
+
+    Relative paths, those in overrides too, start from the file's folder.
+    """
     path = Path(path)
     try:
         within_limit("bytes in a config", path.stat().st_size, path)
@@ -118,7 +125,8 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     *parents, last = keys.strip().split(".")
     for key in parents:
         branch = tree.get(key) or {}
-        tree[key] = tree = {"path": branch} if isinstance(branch, str) else branch
+        tree[key] = {"path": branch} if isinstance(branch, str) else branch
+        tree = tree[key]
         if not isinstance(tree, dict):
             raise InputError(f"cannot set {keys}: {key} has no keys")
     tree[last] = yaml.load(value, _Loader)
@@ -129,9 +137,9 @@ def describe_errors(error: ValidationError) -> str:
 
 
 def _describe(error: Any) -> str:
-    place = ".".join(map(str, error["loc"]))
+    key = ".".join(map(str, error["loc"]))
     if error["type"] == "value_error":
         message = str(error["ctx"]["error"])
     else:
         message = error["msg"] + ("" if error["type"] == "missing" else f" (got {error['input']!r})")
-    return f"{place}: {message}" if place else message
+    return f"{key}: {message}" if key else message

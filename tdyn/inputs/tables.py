@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from io import TextIOWrapper
 from itertools import islice, zip_longest
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import pandas as pd
 from fsspec.compression import compr
@@ -15,12 +15,22 @@ from fsspec.utils import infer_compression
 from crosscoders import InputError
 
 _DELIMITERS = ",;\t"
+_NO_DELIMITER = "\x1f"
+"""A table of one column needs no delimiter, and its cells may hold any of the usual ones."""
 _MOST_TITLE_LINES = 20
+"""The header is sought this far down. Looking further would risk taking a row of data for it."""
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
 
 
 @contextmanager
 def opened_text(path: Path, role: str) -> Iterator[TextIO]:
-    """UTF-8, compressed or not."""
+    """Open a UTF-8 file, which is unpacked if its suffix says so. Messages call the file `role`."""
+    # fsspec's own `open` seeks, so it cannot read a named pipe.
     try:
         with path.open("rb") as raw:
             unpacked = compr[infer_compression(path.name)](raw, mode="rb")
@@ -34,53 +44,66 @@ def column_name(written: str) -> str:
 
 
 def read_rows(path: Path, role: str, keys: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """The place and the cells of each row. The header is the first line that names one of the keys."""
+    """Yield the place and the cells of each row that is not blank. The header is the first line that names a key."""
+    # pandas.read_csv counts rows where it says lines, and refuses a row that ends in spare delimiters.
     csv.field_size_limit(2**31 - 1)
     with opened_text(path, role) as file:
-        skipped, delimiter, header = _find_header(file, keys, f"{role} {path}")
-        if repeated := [name for name in header if name and header.count(name) > 1]:
+        header = _find_header(file, keys, f"{role} {path}")
+        names = header.names
+        if repeated := [name for name in names if name and names.count(name) > 1]:
             raise InputError(f"{role} {path} has two columns named {repeated[0]!r}")
-        for place, cells in _split_rows(file, delimiter, path, skipped):
-            if any(cell.strip() for cell in cells[len(header) :]):
+        for place, cells in _split_rows(file, header, path):
+            if any(cell.strip() for cell in cells[len(names) :]):
                 raise InputError(
-                    f"{place} has more cells than the header: a cell that holds {delimiter!r} must be in quotes"
+                    f"{place} has more cells than the header: a cell that holds {header.delimiter!r} must be in quotes"
                 )
             if any(cell.strip() for cell in cells):
-                yield place, dict(zip_longest(header, cells[: len(header)], fillvalue=""))
+                yield place, dict(zip_longest(names, cells[: len(names)], fillvalue=""))
 
 
-def _split_rows(file: TextIO, delimiter: str, path: Path, skipped: int) -> Iterator[tuple[str, list[str]]]:
-    rows, done = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True), 0
+def _split_rows(file: TextIO, header: _Header, path: Path) -> Iterator[tuple[str, list[str]]]:
+    """A row may take several lines, and its place is the first."""
+    rows = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    line = header.line + 1
     try:
         for cells in rows:
-            yield f"{path}, line {skipped + done + 1}", cells
-            done = rows.line_num
+            yield f"{path}, line {line}", cells
+            line = header.line + rows.line_num + 1
     except csv.Error as error:
         raise InputError(
-            f"{path}, line {skipped + done + 1}: {error}. A cell that starts with a quote must be wholly in quotes, "
+            f"{path}, line {line}: {error}. A cell that starts with a quote must be wholly in quotes, "
             "with those inside it doubled"
         ) from error
 
 
-def _find_header(file: TextIO, keys: Collection[str], what: str) -> tuple[int, str, list[str]]:
+def _find_header(file: TextIO, keys: Collection[str], what: str) -> _Header:
+    """Read up to the first line that names a key. Its delimiter is the one that gives the most columns."""
     for number, line in enumerate(islice(file, _MOST_TITLE_LINES), start=1):
-        splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
-        headers = {mark: [column_name(cell) for cell in cells] for mark, cells in splits.items()}
-        if naming := [mark for mark, header in headers.items() if any(name in keys for name in header)]:
-            mark = max(naming, key=lambda mark: len(headers[mark]))
-            # A table of one column needs no delimiter, and its cells may hold any.
-            return number, mark if len(headers[mark]) > 1 else "\x1f", headers[mark]
+        splits = [_Header(number, delimiter, _column_names(line, delimiter)) for delimiter in _DELIMITERS]
+        if candidates := [header for header in splits if any(name in keys for name in header.names)]:
+            header = max(candidates, key=lambda header: len(header.names))
+            return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
     raise InputError(f"{what} needs a header with a column `{next(iter(keys))}` in its first lines")
 
 
+def _column_names(line: str, delimiter: str) -> list[str]:
+    return [column_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+
+
 def parse_numbers(cells: pd.DataFrame, counts: Collection[str]) -> pd.DataFrame:
-    """NaN where a cell is no number, or could be two. Only `counts` are large enough to group their digits."""
+    """Return the cells as floats, with NaN where a cell is no number or could be read as two different ones.
+
+    A cell may have a decimal comma or a percent sign. Only the columns named in `counts` are large enough to group
+    their digits with points or commas, so the other columns show which mark is the decimal one.
+    """
     columns = {name: cells[name].str.replace(r"[\s']", "", regex=True) for name in cells}
-    decimal = {mark for mark in ".," for name, c in columns.items() if name not in counts and _has(c, mark).any()}
+    fractions = [column for name, column in columns.items() if name not in counts]
+    decimal_marks = {mark for mark in ".," for column in fractions if _has(column, mark).any()}
     numbers = {}
     for name, column in columns.items():
-        for mark in ".," if name in counts else "":
-            column = _ungrouped(column, mark, decimal)
+        if name in counts:
+            for mark in ".,":
+                column = _ungrouped(column, mark, decimal_marks)
         values = pd.to_numeric(column.str.removesuffix("%").str.replace(",", "."), errors="coerce").astype(float)
         numbers[name] = values.mask(column.str.endswith("%"), values / 100)
     return pd.DataFrame(numbers)
@@ -90,12 +113,12 @@ def _has(column: pd.Series, mark: str) -> pd.Series:
     return column.str.contains(mark, regex=False)
 
 
-def _ungrouped(column: pd.Series, mark: str, decimal: set[str]) -> pd.Series:
+def _ungrouped(column: pd.Series, mark: str, decimal_marks: set[str]) -> pd.Series:
     """`1.000` is a thousand, unless another cell shows the mark to be a decimal point, or all could be whole."""
-    other, marked = ",."[mark == ","], _has(column, mark)
-    grouped = column.str.fullmatch(rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+(?:[{other}]\d+)?")
-    if (marked & ~grouped).any() or (mark in decimal and column.str.count(f"[{mark}]").max() < 2):
+    other_mark = "," if mark == "." else "."
+    grouped = column.str.fullmatch(rf"[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+(?:[{other_mark}]\d+)?")
+    if (_has(column, mark) & ~grouped).any() or (mark in decimal_marks and column.str.count(f"[{mark}]").max() < 2):
         return column
-    if not decimal and column.str.fullmatch(rf"\d+[{mark}]000").all():
+    if not decimal_marks and column.str.fullmatch(rf"\d+[{mark}]000").all():
         return column.mask(grouped, "")
     return column.str.replace(mark, "")

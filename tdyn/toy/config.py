@@ -8,6 +8,7 @@ from tdyn.config.yaml_file import Section
 from tdyn.toy.language import SKILLS
 
 COPY_FROM = 600
+"""Copying joins the default mix after this step, which leaves checkpoints on both sides of its arrival."""
 
 
 class ToyConfig(Section):
@@ -17,15 +18,16 @@ class ToyConfig(Section):
     mix: dict[NonNegativeInt, dict[str, NonNegativeFloat]] = Field(
         default={0: {"grammar": 1, "facts": 1, "sums": 1}, COPY_FROM: {"grammar": 1, "facts": 1, "sums": 1, "copy": 3}}
     )
-    """The skills' weights after each step, until the next step listed."""
+    """The skills have these weights after each step, until the next step listed."""
     layers: PositiveInt = 2
     heads: PositiveInt = 4
     width: PositiveInt = 64
     context: Annotated[int, Field(ge=16)] = 32
     batch: PositiveInt = 32
     learning_rate: PositiveFloat = 1.5e-3
+    """At higher rates copying is learned late or not at all."""
     probe_documents: Annotated[int, Field(ge=8)] = 512
-    """For each skill."""
+    """The probe has this many documents of each skill."""
     seed: NonNegativeInt = 0
 
     @model_validator(mode="after")
@@ -40,6 +42,6 @@ class ToyConfig(Section):
         return self
 
     def shares(self, step: int) -> list[float]:
-        """Of each skill, in the optimiser step that ends at `step`."""
+        """Return each skill's share of the batch in the optimiser step that ends at `step`."""
         weights = self.mix[max(start for start in self.mix if start < step)]
         return [weights.get(skill, 0) / sum(weights.values()) for skill in SKILLS]

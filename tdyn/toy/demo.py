@@ -15,6 +15,7 @@ INTRODUCTION = (
 
 
 def run_demo(out: Path) -> Run:
+    """Train the default toy series into `out/series`, and analyse it into `out`."""
     config = train_toy(ToyConfig(), out / "series")
     return Pipeline(load_config(config, ["intervene.tokens=2048"]), out).run()
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 import yaml
+from jaxtyping import Int
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from crosscoders import InputError
@@ -20,10 +21,15 @@ from tdyn.toy.config import ToyConfig
 from tdyn.toy.language import END, SKILLS, UNKNOWN, VOCABULARY
 
 _WARM_UP_STEPS = 50
+"""A short warm-up steadies Adam's first steps, and leaves nearly all of a run at one rate."""
 
 
 def train_toy(config: ToyConfig, out: Path | str, *, progress: bool = True) -> Path:
-    """Returns a config that analyses the series. A finished series with the same settings is kept."""
+    """Train a toy series into `out`, and return the path of a config that analyses it.
+
+    The folder gets checkpoints, a tokenizer, a probe and an exposure table. A finished series with the same settings
+    is kept, and any other folder must be empty.
+    """
     out = Path(out).resolve()
     settings = config.model_dump_json(indent=1)
     if (out / "toy.json").is_file() and (out / "toy.json").read_text(encoding="utf-8") == settings:
@@ -91,19 +97,26 @@ def _new_model(config: ToyConfig) -> Any:
         return GPTNeoXForCausalLM(architecture)
 
 
+def _batch(config: ToyConfig, step: int, rng: np.random.Generator) -> Int[np.ndarray, "document position"]:
+    counts = rng.multinomial(config.batch, config.shares(step))
+    drawn = zip(SKILLS.values(), counts, strict=True)
+    return np.concatenate([generate(rng, count, config.context) for generate, count in drawn if count])
+
+
 def _train(config: ToyConfig, folder: Path, progress: bool) -> pd.DataFrame:
     """Save checkpoints, and return the exposure table."""
-    device, rng = default_device(), np.random.default_rng([config.seed, 0])
+    device = default_device()
+    rng = np.random.default_rng([config.seed, 0])
     model = _new_model(config).to(device).train()
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     model.save_pretrained(folder / "checkpoint-0")
-    steps, exposure = range(1, config.steps + 1), []
+    steps = range(1, config.steps + 1)
+    exposure = []
     for step in ConsoleProgress()(steps, "Training") if progress else steps:
-        # Constant after the warm-up, so two runs agree for as long as their mixes do.
-        rate = optimiser.param_groups[0]["lr"] = config.learning_rate * min(step / _WARM_UP_STEPS, 1)
-        counts = rng.multinomial(config.batch, config.shares(step))
-        parts = [generate(rng, n, config.context) for generate, n in zip(SKILLS.values(), counts, strict=True) if n]
-        ids = torch.from_numpy(np.concatenate(parts)).to(device)
+        # The rate is constant after the warm-up, so two runs agree for as long as their mixes do.
+        rate = config.learning_rate * min(step / _WARM_UP_STEPS, 1)
+        optimiser.param_groups[0]["lr"] = rate
+        ids = torch.from_numpy(_batch(config, step, rng)).to(device)
         model(ids, labels=ids).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from crosscoders import InputError
 from tdyn.digest import digest_files
@@ -16,27 +17,46 @@ from tdyn.inputs.exposure.table import Exposure
 from tdyn.inputs.series.checkpoints import Checkpoint
 
 RECORDED_NAME = "tdyn-exposure.csv"
-"""What `ExposureCallback` writes beside the checkpoints."""
+"""`ExposureCallback` writes this file beside the checkpoints."""
 _PYTHIA = re.compile(r"EleutherAI/pythia-([\d.]+[mb])(?:-deduped|(?:-data|-weight)?-seed\d+)?", re.IGNORECASE)
-_PYTHIA_PEAKS = {
-    **dict.fromkeys(("14m", "31m", "70m"), 1e-3),
-    **{"160m": 6e-4, "410m": 3e-4, "1b": 3e-4, "1.4b": 2e-4, "2.8b": 1.6e-4, "6.9b": 1.2e-4, "12b": 1.2e-4},
+_PYTHIA_PEAK_RATES = {
+    "14m": 1e-3,
+    "31m": 1e-3,
+    "70m": 1e-3,
+    "160m": 6e-4,
+    "410m": 3e-4,
+    "1b": 3e-4,
+    "1.4b": 2e-4,
+    "2.8b": 1.6e-4,
+    "6.9b": 1.2e-4,
+    "12b": 1.2e-4,
 }
-_PYTHIA_STEPS, _PYTHIA_WARM_UP, _PYTHIA_TOKENS_PER_STEP = 143_000, 1430, 2_097_152
+_PYTHIA_STEPS = 143_000
+_PYTHIA_WARM_UP = 1430
+_PYTHIA_TOKENS_PER_STEP = 2_097_152
 _MOST_ROWS = 4000
-_FITTING_SCHEDULE = 0.02
-"""The error, as a share of the peak rate, within which a usual schedule explains a Trainer's log."""
+"""A Trainer's schedule is tabulated at this many steps, which trades the table's size against its detail."""
+_DECAY_TOLERANCE = 0.02
+"""A decay explains a Trainer's log within this share of the peak rate. More would continue schedules of other kinds."""
 
 
 class Schedule:
-    """What is known of the training, as of any checkpoint."""
+    """A schedule says what is known of the training as of any checkpoint.
+
+    It takes the first that there is of the `given` exposure, a published schedule, a table that `ExposureCallback`
+    recorded, the checkpoint's own Trainer state, and steps alone.
+    """
 
     def __init__(self, given: Exposure | None, checkpoints: Sequence[Checkpoint]) -> None:
-        self._checkpoints, self._given = checkpoints, given or _published(checkpoints[0])
+        self._checkpoints = checkpoints
+        self._given = given or _published(checkpoints[0])
         self._recorded = None if self._given else _recorded(checkpoints[0])
 
     def as_of(self, count: int) -> Exposure:
-        """With the first `count` checkpoints written. A later record of training could tell of the future's losses."""
+        """Return the exposure as it was known when the first `count` checkpoints had been written.
+
+        A later record of training is not used, since it could tell of the future's losses.
+        """
         last = self._checkpoints[count - 1]
         if self._given:
             if last.step > (end := self._given.table["step"].iloc[-1]):
@@ -48,7 +68,7 @@ class Schedule:
         return (_read_trainer_state(state, last.step) if state else None) or Exposure.of_steps_alone()
 
     def identity(self, index: int) -> Any:
-        """What the exposure up to a checkpoint rests on. Rows of the plan beyond it do not count."""
+        """Return what the exposure up to a checkpoint rests on. Rows of the plan beyond it do not count."""
         checkpoint = self._checkpoints[index]
         if self._given:
             return self._given.at(checkpoint.step)
@@ -59,6 +79,7 @@ class Schedule:
 
 
 def read_given_exposure(path: Path) -> Exposure:
+    """Read a Trainer's state from a `.json` file, and a table from any other."""
     if path.suffix.lower() != ".json":
         return read_exposure(path)
     exposure = _read_trainer_state(path)
@@ -74,12 +95,14 @@ def _recorded(first: Checkpoint) -> Exposure | None:
 
 
 def _published(first: Checkpoint) -> Exposure | None:
-    size = _PYTHIA.fullmatch(first.location)
-    if not size or size[1].lower() not in _PYTHIA_PEAKS or first.revision != f"step{first.step}":
+    """Pythia's rate rises linearly through the warm-up, and then falls along a cosine to a tenth of its peak."""
+    match = _PYTHIA.fullmatch(first.location)
+    peak_rate = _PYTHIA_PEAK_RATES.get(match[1].lower()) if match else None
+    if peak_rate is None or first.revision != f"step{first.step}":
         return None
     steps = np.arange(1.0, _PYTHIA_STEPS + 1)
     cosine = 0.55 + 0.45 * np.cos(np.pi * (steps - _PYTHIA_WARM_UP) / (_PYTHIA_STEPS - _PYTHIA_WARM_UP))
-    rates = _PYTHIA_PEAKS[size[1].lower()] * np.where(steps < _PYTHIA_WARM_UP, steps / _PYTHIA_WARM_UP, cosine)
+    rates = peak_rate * np.where(steps < _PYTHIA_WARM_UP, steps / _PYTHIA_WARM_UP, cosine)
     table = pd.DataFrame({"step": steps, "tokens": steps * _PYTHIA_TOKENS_PER_STEP, "learning_rate": rates})
     return Exposure(table, "Pythia's schedule")
 
@@ -90,10 +113,11 @@ def _state_file(checkpoint: Checkpoint) -> Path | None:
 
 
 def _read_trainer_state(path: Path, step: int | None = None) -> Exposure | None:
-    """None if it says nothing of use, or counts other steps than the series does."""
+    """Return None if the state says nothing of use, or counts other steps than the series does."""
     try:
         state = json.loads(path.read_bytes())
-        now, end = int(state["global_step"]), int(state.get("max_steps") or 0)
+        now = int(state["global_step"])
+        end = int(state.get("max_steps") or 0)
         logs = {
             int(row["step"]): float(row["learning_rate"])
             for row in state["log_history"]
@@ -113,30 +137,35 @@ def _read_trainer_state(path: Path, step: int | None = None) -> Exposure | None:
         table["tokens"] = steps * tokens / now
     if not logged.any():
         return Exposure(table, path.name)
-    rates, beyond = _fill_in_rates(logged, steps, end)
-    return Exposure(table.assign(learning_rate=rates), f"{path.name}, with {beyond}")
+    rates, continuation = _fill_in_rates(logged, steps, end)
+    return Exposure(table.assign(learning_rate=rates), f"{path.name}, with {continuation}")
 
 
-def _fill_in_rates(logged: pd.Series, steps: np.ndarray, end: int) -> tuple[np.ndarray, str]:
-    """Lines between the logged rates. Beyond them, the linear or cosine decay that they follow, or else the last."""
+def _fill_in_rates(
+    logged: pd.Series, steps: Float[np.ndarray, " step"], end: int
+) -> tuple[Float[np.ndarray, " step"], str]:
+    """Return the learning rate at each step, and the words that say how it goes on past the log.
+
+    Logged rates are joined by lines, and a warm-up starts from 0. If the rates since the peak follow a linear or cosine
+    decay to 0 at step `end`, that is continued. Otherwise the last rate is held.
+    """
     rates = np.interp(steps, logged.index, logged)
     if logged.idxmax() > logged.index[0] > 0:
         rates = np.where(steps < logged.index[0], rates * steps / logged.index[0], rates)
     falling = logged.loc[logged.idxmax() :]
-    at, last = falling.index.to_numpy(float), logged.index[-1]
-    if len(falling) < 2 or end <= last or falling.iloc[-1] == falling.iloc[0]:
+    falling_steps = falling.index.to_numpy(float)
+    last_logged = logged.index[-1]
+    if len(falling) < 2 or end <= last_logged or falling.iloc[-1] == falling.iloc[0]:
         return rates, "its last rate held"
 
-    def linear(step: np.ndarray) -> np.ndarray:
-        return (end - step) / (end - at[0])
+    def decay(kind: str, at: Float[np.ndarray, " at"] | float) -> Float[np.ndarray, " at"] | float:
+        remaining = (end - at) / (end - falling_steps[0])
+        return remaining if kind == "linear" else np.sin(np.pi / 2 * remaining) ** 2
 
-    def cosine(step: np.ndarray) -> np.ndarray:
-        return np.sin(np.pi / 2 * linear(step)) ** 2
-
-    errors = {shape: np.abs(shape(at) - falling / falling.iloc[0]).max() for shape in (linear, cosine)}
-    best = min(errors, key=lambda shape: errors[shape])
-    if errors[best] > _FITTING_SCHEDULE:
+    relative_rates = falling / falling.iloc[0]
+    errors = {kind: np.abs(decay(kind, falling_steps) - relative_rates).max() for kind in ("linear", "cosine")}
+    best = min(errors, key=lambda kind: errors[kind])
+    if errors[best] > _DECAY_TOLERANCE:
         return rates, "its last rate held"
-    return np.where(
-        steps > last, falling.iloc[-1] * best(steps) / best(at[-1]), rates
-    ), f"its {best.__name__} decay continued"
+    continued = falling.iloc[-1] * decay(best, steps) / decay(best, falling_steps[-1])
+    return np.where(steps > last_logged, continued, rates), f"its {best} decay continued"

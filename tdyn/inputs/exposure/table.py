@@ -5,12 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from einops import rearrange
+from jaxtyping import Float, Real
 
 from crosscoders import InputError
 
 MEASURES = ["step", "tokens", "learning_rate"]
-"""The columns that are not domains."""
-_COURSE_ROWS, _LEAST_BATCHES_MISSED = 200, 10
+"""Every column but these is a domain."""
+_COURSE_ROWS = 200
+"""A fit stores the course of training in about this many rows, which trades its detail against its size."""
+_LEAST_BATCHES_MISSED = 10
+"""A domain has left the mix once its usual share would have filled this many batches. Chance explains less."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Exposure:
     """A row describes the steps since the row before. Past the last row, that row goes on."""
 
     table: pd.DataFrame
-    """step; optionally tokens so far and learning_rate; and each domain's share."""
+    """It has `step`, and may have `tokens` so far, `learning_rate`, and a column for each domain's share."""
     origin: str = "a table"
 
     @classmethod
@@ -35,33 +40,55 @@ class Exposure:
             return "summed learning rate"
         return "tokens" if "tokens" in self.table else "steps"
 
-    def clock(self, steps: Sequence[int]) -> np.ndarray:
-        """The training done by each step, in `unit`."""
+    def clock(self, steps: Sequence[int]) -> Float[np.ndarray, " step"]:
+        """Return the training done by each step, in `unit`: the sum of the learning rates, tokens or steps up to it."""
         return self._accumulate(steps, np.ones(len(self.table)))
 
-    def clock_by_domain(self, steps: Sequence[int], domains: Sequence[str]) -> np.ndarray:
-        """[step, domain]. A domain that the table lacks gets none."""
+    def clock_by_domain(self, steps: Sequence[int], domains: Sequence[str]) -> Float[np.ndarray, "step domain"]:
+        """Return `clock` with each step weighted by a domain's share. A domain that the table lacks gets none."""
         shares = self.table.reindex(columns=[domain.lower() for domain in domains], fill_value=0.0)
         clocks = [self._accumulate(steps, share) for share in shares.to_numpy().T]
-        return np.reshape(clocks, (len(domains), len(steps))).T
+        return np.reshape(clocks, (len(domains), len(steps))).T  # np.stack would refuse an empty list
 
     def clocks(self, steps: Sequence[int], domains: Sequence[str]) -> pd.DataFrame:
-        """A row per step: the training done in all, and then that on each domain."""
+        """Return a row per step, with the training done in all, and then that on each domain."""
         return pd.DataFrame(np.c_[self.clock(steps), self.clock_by_domain(steps, domains)], steps, ["", *domains])
 
     def course(self, checkpoints: Sequence[int]) -> pd.DataFrame:
-        """By step, up to the last checkpoint: the mean learning rate and shares since the row before."""
-        shares, last = self.table.set_index("step")[self.domains], checkpoints[-1]
+        """Return rows up to the last checkpoint, with the mean learning rate and shares since the row before.
+
+        The rows are evenly spaced, with more at the checkpoints and at each change of mix.
+        """
+        shares = self.table.set_index("step")[self.domains]
+        last = checkpoints[-1]
         changes = [step for name in shares for step, _ in mix_changes(shares[name]) if step < last]
         steps = np.union1d(np.linspace(0, last, _COURSE_ROWS + 1).astype(int), [*checkpoints, *changes])
-        ends, widths = np.r_[0, self.table["step"]], np.diff(self.table["step"], prepend=0)
+        ends = np.r_[0, self.table["step"]]
+        widths = np.diff(self.table["step"], prepend=0)
         rates = self.table.drop(columns=["step", "tokens"], errors="ignore")
         sums = {name: np.interp(steps, ends, np.r_[0, (widths * rates[name]).cumsum()]) for name in rates}
-        means = {name: np.diff(each) / np.diff(steps) for name, each in sums.items()}
+        means = {name: np.diff(summed) / np.diff(steps) for name, summed in sums.items()}
         return pd.DataFrame(means, pd.Index(steps[1:], name="step"))
 
     def changed(self, cutoff: int, change: "Exposure", probed: Sequence[str]) -> "Exposure":
-        """After the cutoff, the other table's columns replace this one's. `probed` are the probe's domains."""
+        """Return this exposure with the columns of `change` in place of its own after the step `cutoff`.
+
+        A new mix replaces the whole mix, and may name any of the probe's domains, which are `probed`.
+        """
+        self._check_change(change, probed)
+        change = change._going_on_from(self, cutoff)
+        steps = np.union1d(np.r_[self.table["step"], change.table["step"]], [max(cutoff, 1), cutoff + 1])
+        rows = self._at_rows(steps)
+        new_rows = change._at_rows(steps)
+        later = steps > cutoff
+        if change.domains:
+            rows = rows.assign(**{domain: 0.0 for domain in change.domains if domain not in rows})
+            rows.loc[later, self.domains] = 0.0
+        replaced = [column for column in new_rows if column in rows]
+        rows.loc[later, replaced] = new_rows.loc[later, replaced]
+        return Exposure(rows.assign(tokens=rows["tokens"].cumsum()) if "tokens" in rows else rows, self.origin)
+
+    def _check_change(self, change: "Exposure", probed: Sequence[str]) -> None:
         known = [*self.domains, *map(str.lower, probed)]
         if change.domains and not self.domains:
             raise InputError("it gives a mix, but the mix so far is not known: give `exposure` a table with domains")
@@ -71,15 +98,6 @@ class Exposure:
             raise InputError("it gives a learning rate, but the rate so far is not known: give it in `exposure`")
         if not change.domains and self.unit != change.unit:
             raise InputError(f"it gives {change.unit}, which changes nothing: training is measured in {self.unit}")
-        change = change._going_on_from(self, cutoff)
-        steps = np.union1d(np.r_[self.table["step"], change.table["step"]], [max(cutoff, 1), cutoff + 1])
-        old, new, later = self._at_rows(steps), change._at_rows(steps), steps > cutoff
-        if change.domains:
-            old = old.assign(**{domain: 0.0 for domain in change.domains if domain not in old})
-            old.loc[later, self.domains] = 0.0
-        replaced = [column for column in new if column in old]
-        old.loc[later, replaced] = new.loc[later, replaced]
-        return Exposure(old.assign(tokens=old["tokens"].cumsum()) if "tokens" in old else old, self.origin)
 
     def _going_on_from(self, past: "Exposure", cutoff: int) -> "Exposure":
         """A table of tokens so far that starts after the cutoff needs a row for the cutoff."""
@@ -90,11 +108,11 @@ class Exposure:
             raise InputError(f"its tokens must count from the start of training, and the cutoff has {so_far:,.0f}")
         return Exposure(pd.concat([self.table[:1].assign(step=cutoff, tokens=so_far), self.table], ignore_index=True))
 
-    def _tokens(self, steps: Sequence[int]) -> np.ndarray:
+    def _tokens(self, steps: Sequence[int]) -> Float[np.ndarray, " step"]:
         return Exposure(self.table[["step", "tokens"]]).clock(steps)
 
-    def _at_rows(self, steps: np.ndarray) -> pd.DataFrame:
-        """The table cut at these steps, which include its own, with each row's own tokens in place of those so far."""
+    def _at_rows(self, steps: Real[np.ndarray, " step"]) -> pd.DataFrame:
+        """Cut the table at these steps, which include its own. `tokens` then counts each row's alone."""
         rows = self.table.iloc[np.searchsorted(self.table["step"], steps).clip(max=len(self.table) - 1)]
         rows = rows.assign(step=steps).reset_index(drop=True)
         if "tokens" in rows:
@@ -102,11 +120,11 @@ class Exposure:
         return rows
 
     def at(self, step: int) -> dict[str, float]:
-        """All that the table says of the training up to a step."""
+        """Return all that the table says of the training up to a step."""
         by_domain = self.clock_by_domain([step], self.domains)[0].tolist()
         return {self.unit: float(self.clock([step])[0]), **dict(zip(self.domains, by_domain, strict=True))}
 
-    def _accumulate(self, steps: Sequence[int], share: np.ndarray) -> np.ndarray:
+    def _accumulate(self, steps: Sequence[int], share: Real[np.ndarray, " row"]) -> Float[np.ndarray, " step"]:
         ends = np.concatenate([[0], self.table["step"]])
         amounts = np.diff(ends)
         if "learning_rate" in self.table:
@@ -119,13 +137,18 @@ class Exposure:
 
 
 def mix_changes(share: pd.Series) -> list[tuple[int, bool]]:
-    """The steps after which a domain joins the mix (true) or leaves it, from its share by step.
+    """Return the steps after which a domain joins the mix (True) or leaves it (False), given its share by step.
 
     A rare domain is missing from some batches by chance, so an absence must be long for its share.
     """
-    ends, absent = np.r_[0, share.index], (share == 0).to_numpy()
+    absent = (share == 0).to_numpy()
     if absent.all():
         return []
-    runs = ends[np.flatnonzero(np.diff(absent, prepend=False, append=False))].reshape(-1, 2)
-    long = runs[runs[:, 1] - runs[:, 0] > _LEAST_BATCHES_MISSED / share[~absent].median()]
-    return [(int(step), bool(joins)) for run in long for joins, step in enumerate(run) if 0 < step < ends[-1]]
+    ends = np.r_[0, share.index]
+    switches = ends[np.flatnonzero(np.diff(absent, prepend=False, append=False))]
+    least_absence = _LEAST_BATCHES_MISSED / share[~absent].median()
+    changes = []
+    for leaves, joins in rearrange(switches, "(absence side) -> absence side", side=2):
+        if joins - leaves > least_absence:
+            changes += [(leaves, False), (joins, True)]
+    return [(int(step), joining) for step, joining in changes if 0 < step < ends[-1]]

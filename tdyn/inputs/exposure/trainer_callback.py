@@ -9,30 +9,35 @@ from weakref import WeakKeyDictionary
 
 import pandas as pd
 import torch
+from jaxtyping import Integer, Shaped
+from torch import Tensor
 from transformers import TrainerCallback
 
 from crosscoders import InputError
 from tdyn.files import write_text
 from tdyn.inputs.exposure.sources import RECORDED_NAME
+from tdyn.inputs.exposure.table import MEASURES
 
 _STEPS_PER_ROW = 10
+"""More rows would date a change of mix more closely, but each makes the processes wait for one another."""
 _HOOKS: WeakKeyDictionary[torch.nn.Module, Any] = WeakKeyDictionary()
 """A model keeps its hook for evaluation after training, until another Trainer takes it."""
 
 
 class ExposureCallback(TrainerCallback):
-    """Writes the tokens, learning rates and data mix to `tdyn-exposure.csv` beside the checkpoints.
+    """This callback writes the tokens, learning rates and data mix to `tdyn-exposure.csv` beside the checkpoints.
 
     For the mix, name the `domains`, give each example the index of its own in `column`, and set
     `remove_unused_columns=False`. The model never sees that column.
     """
 
     def __init__(self, domains: Sequence[str] = (), column: str = "domain") -> None:
-        self._domains, self._column = list(domains), column
-        self._columns = ["step", "tokens", "learning_rate", *self._domains]
+        self._domains = list(domains)
+        self._column = column
+        self._columns = [*MEASURES, *self._domains]
         if len({name.lower() for name in self._columns}) < len(self._columns):
-            raise InputError(f"each domain needs a name of its own, other than {', '.join(self._columns[:3])}")
-        self._counts: list[torch.Tensor] = []
+            raise InputError(f"each domain needs a name of its own, other than {', '.join(MEASURES)}")
+        self._counts: list[Integer[Tensor, " domain"]] = []
         self._rates: list[float] = []
         self._tokens = 0
 
@@ -45,10 +50,12 @@ class ExposureCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         self.on_init_end(args, state, control, model)  # the model may be new, or the callback added late
-        self._counts, self._rates, self._tokens = [], [], 0
+        self._counts, self._rates = [], []
+        self._tokens = 0
         if not args.should_save:
             return
-        path, earlier = self._path(args), pd.DataFrame(columns=self._columns)
+        path = self._path(args)
+        earlier = pd.DataFrame(columns=self._columns)
         recorded = pd.read_csv(path) if path.is_file() else earlier
         if state.global_step:
             earlier = recorded[recorded["step"] <= state.global_step]
@@ -59,26 +66,27 @@ class ExposureCallback(TrainerCallback):
             self._tokens = int(earlier["tokens"].iloc[-1])
         if len(earlier) < len(recorded):
             copies = (path.with_suffix(f".{number}.csv") for number in count(1))
-            shutil.copy(path, next(each for each in copies if not each.exists()))
+            shutil.copy(path, next(copy for copy in copies if not copy.exists()))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_text(path, earlier.to_csv(index=False, lineterminator="\n"))
 
     def _count(self, model: torch.nn.Module, given: tuple, named: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """Count a training batch's tokens without padding, and keep the column of domains from the model."""
         labels = named.pop(self._column, None) if self._domains else None
         if model.training and torch.is_grad_enabled():
-            ids, mask = named["input_ids"] if "input_ids" in named else given[0], named.get("attention_mask")
-            sizes = (mask != 0).sum(1) if mask is not None and mask.ndim == 2 else torch.ones_like(ids).sum(1)
-            if self._domains:
-                if (
-                    labels is None
-                    or labels.shape != sizes.shape
-                    or not 0 <= labels.min() <= labels.max() < len(self._domains)
-                ):
-                    raise InputError(f"each example needs a {self._column!r} from 0 to {len(self._domains) - 1}")
-                self._counts.append(sizes.new_zeros(len(self._domains)).index_add_(0, labels.long(), sizes))
-            else:
-                self._counts.append(sizes.sum()[None])
+            ids = named["input_ids"] if "input_ids" in named else given[0]
+            mask = named.get("attention_mask")
+            lengths = (mask != 0).sum(1) if mask is not None and mask.ndim == 2 else torch.ones_like(ids).sum(1)
+            self._counts.append(self._sum_by_domain(lengths, labels) if self._domains else lengths.sum()[None])
         return given, named
+
+    def _sum_by_domain(
+        self, lengths: Integer[Tensor, " example"], labels: Shaped[Tensor, "..."] | None
+    ) -> Integer[Tensor, " domain"]:
+        domain_count = len(self._domains)
+        if labels is None or labels.shape != lengths.shape or not 0 <= labels.min() <= labels.max() < domain_count:
+            raise InputError(f"each example needs a {self._column!r} from 0 to {domain_count - 1}")
+        return lengths.new_zeros(domain_count).index_add_(0, labels.long(), lengths)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
         self._rates.append(float(optimizer.param_groups[0]["lr"]))
@@ -88,18 +96,18 @@ class ExposureCallback(TrainerCallback):
             self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Write a row for the steps since the row before, if there are any."""
         if not self._rates:
             return
-        counts = torch.stack([each.to(args.device) for each in self._counts]).sum(0)
+        counts = torch.stack([batch_counts.to(args.device) for batch_counts in self._counts]).sum(0)
         if torch.distributed.is_initialized():
             torch.distributed.all_reduce(counts)
         self._tokens += int(counts.sum())
         shares = (counts.cpu().double() / int(counts.sum())).tolist()[: len(self._domains)]
         if args.should_save:
+            mean_rate = sum(self._rates) / len(self._rates)
             with self._path(args).open("a", encoding="utf-8") as table:
-                print(
-                    state.global_step, self._tokens, sum(self._rates) / len(self._rates), *shares, sep=",", file=table
-                )
+                print(state.global_step, self._tokens, mean_rate, *shares, sep=",", file=table)
         self._counts, self._rates = [], []
 
     on_save = on_epoch_end

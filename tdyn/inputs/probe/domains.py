@@ -1,4 +1,4 @@
-"""Where features fire."""
+"""The probe's domains, and on which of them each feature fires."""
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,11 @@ def probe_domains(tokens: pd.DataFrame) -> list[str]:
 
 
 def domain_shares(codes: csr_array, tokens: pd.DataFrame) -> pd.DataFrame:
-    """[feature, domain]. Rates are compared, not counts, so the probe's own mix does not matter."""
+    """Return each domain's share of each feature's firing rates, with a row per feature and a column per domain.
+
+    With r[f, d] the fraction of domain d's tokens on which feature f fires, the share is r[f, d] / Σ_d r[f, d]. Rates
+    are compared, not counts, so the probe's own mix does not matter. `codes` and `tokens` both have a row per token.
+    """
     firing = (codes > 0).astype(np.float32)
     groups = tokens.groupby("domain", observed=True).indices if "domain" in tokens else {}
     rates = pd.DataFrame({domain: firing[rows].mean(axis=0) for domain, rows in groups.items()}, range(codes.shape[1]))
@@ -18,7 +22,7 @@ def domain_shares(codes: csr_array, tokens: pd.DataFrame) -> pd.DataFrame:
 
 
 def domain_features(shares: pd.DataFrame) -> pd.DataFrame:
-    """[feature, domain]: whether the domain has over half the feature's firing rate.
+    """Return whether each domain has over half of each feature's firing rates, given `domain_shares`.
 
     Every feature has that on one of two domains, so with two it takes three quarters.
     """

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
@@ -17,6 +17,7 @@ from crosscoders.runtime import GB
 
 @contextmanager
 def _asking(what: object) -> Iterator[Any]:
+    """Yield the hub's client, and turn any error of its into one that names `what`."""
     import huggingface_hub
 
     try:
@@ -26,14 +27,17 @@ def _asking(what: object) -> Iterator[Any]:
 
 
 class _NoBar(tqdm):
-    """One drawn by a download in the background would break up ours."""
+    """A bar drawn by a download in the background would break up ours.
+
+    Some versions of the hub's client pass their own `disable`, and their switch for bars acts on every thread.
+    """
 
     def __init__(self, *given: Any, **options: Any) -> None:
         super().__init__(disable=True)
 
 
 def list_revisions(repository: str) -> dict[str, str]:
-    """The commit of each branch and tag."""
+    """Return the commit of each branch and tag."""
     with _asking(f"the series {repository}") as hub:
         refs = hub.HfApi().list_repo_refs(repository)
     return {ref.name: ref.target_commit for ref in (*refs.tags, *refs.branches)}
@@ -45,50 +49,57 @@ class RemoteFile:
     digest: str | None
 
 
+class Listing(NamedTuple):
+    commit: str
+    files: dict[str, RemoteFile]
+
+
 @dataclass(frozen=True)
 class Snapshot:
+    """A snapshot is one revision of a repository. Only the files at its top level count."""
+
     repository: str
     revision: str | None
-    _listed: list[tuple[str, dict[str, RemoteFile]]] = field(default_factory=list, compare=False, repr=False)
+    _listed: list[Listing] = field(default_factory=list, compare=False, repr=False)
 
     def __str__(self) -> str:
         return self.repository + (f" at {self.revision}" if self.revision else "")
 
-    def look_up(self) -> tuple[str, dict[str, RemoteFile]]:
-        """Its commit and files, asked for once. On Python 3.11 a `cached_property` would make threads take turns."""
+    def look_up(self) -> Listing:
+        """Ask the hub only once. On Python 3.11 a `cached_property` would make threads wait for one another."""
         if not self._listed:
             self._listed.append(self._list())
         return self._listed[0]
 
-    def _list(self) -> tuple[str, dict[str, RemoteFile]]:
+    def _list(self) -> Listing:
         with _asking(self) as hub:
             try:
                 info = hub.HfApi().model_info(self.repository, revision=self.revision, files_metadata=True)
             except hub.errors.HfHubHTTPError:
                 raise
             except Exception:  # offline, so the cache must do
-                if not isinstance(
-                    cached := hub.try_to_load_from_cache(self.repository, "config.json", None, self.revision), str
-                ):
+                cached = hub.try_to_load_from_cache(self.repository, "config.json", revision=self.revision)
+                if not isinstance(cached, str):
                     raise
                 folder = Path(cached).parent
-                return folder.name, {path.name: RemoteFile(path.stat().st_size, None) for path in folder.iterdir()}
-            if any(each.rfilename == "config.json" for each in info.siblings):
+                files = {path.name: RemoteFile(path.stat().st_size, None) for path in folder.iterdir()}
+                return Listing(folder.name, files)
+            if any(file.rfilename == "config.json" for file in info.siblings):
                 # Only a download by name teaches the cache which commit the name stands for.
                 hub.hf_hub_download(self.repository, "config.json", revision=self.revision, tqdm_class=_NoBar)
-        files = {each.rfilename: RemoteFile(each.size or 0, each.lfs and each.lfs.sha256) for each in info.siblings}
-        return info.sha, {name: file for name, file in files.items() if "/" not in name}
+        files = {file.rfilename: RemoteFile(file.size or 0, file.lfs and file.lfs.sha256) for file in info.siblings}
+        return Listing(info.sha, {name: file for name, file in files.items() if "/" not in name})
 
     @property
     def commit(self) -> str:
-        return self.look_up()[0]
+        return self.look_up().commit
 
     @property
     def files(self) -> dict[str, RemoteFile]:
-        return self.look_up()[1]
+        return self.look_up().files
 
     def download(self, name: str, into: Path | None = None) -> Path:
-        """By default into the hub's own cache."""
+        """Fetch a file into a folder, or by default into the hub's own cache, and return its path."""
         with _asking(self) as hub:
             return Path(
                 hub.hf_hub_download(self.repository, name, revision=self.commit, local_dir=into, tqdm_class=_NoBar)
@@ -96,20 +107,24 @@ class Snapshot:
 
 
 class Downloads:
-    """With a budget, weights go to a folder of tdyn's own. Nothing is ever deleted from the hub's shared cache."""
+    """With a `budget` in bytes, weights go to `folder`, where those least recently used are deleted to make room.
+
+    With none they go to the hub's shared cache, from which nothing is ever deleted.
+    """
 
     def __init__(self, folder: Path, budget: float | None) -> None:
-        self._folder, self._budget = folder, budget
+        self._folder = folder
+        self._budget = budget
         self._ahead: Thread | None = None
 
     def fetch(self, snapshot: Snapshot, names: list[str]) -> Path:
-        """The folder that holds these files."""
+        """Return a folder that holds these files, once they have arrived."""
         if self._ahead:
             self._ahead.join()
         return self._fetch(snapshot, names, {})
 
     def fetch_ahead(self, snapshot: Snapshot, names: list[str], beside: Mapping[str, int]) -> None:
-        """In the background, if there is room `beside` what is in use: sizes by commit."""
+        """Fetch in the background if there is room. `beside` gives the bytes in use, by commit."""
 
         def attempt() -> None:
             with suppress(InputError, OSError):  # `fetch` will meet the fault again, and name it

@@ -74,7 +74,7 @@ def test_what_is_past_a_limit_is_refused_at_once(limit, value, toy, tmp_path, mo
 def test_example_configs_are_valid():
     assert read_config(ToyConfig, ROOT / "configs" / "toy.yaml").shares(601) == [0.25, 0.25, 0.5, 0]
     configs = {path.stem: load_config(path) for path in ROOT.glob("configs/*.yaml") if path.stem != "toy"}
-    assert [each.on_hub for each in find_series(configs["smollm2"].series)] == [True, True]
+    assert [checkpoint.on_hub for checkpoint in find_series(configs["smollm2"].series)] == [True, True]
 
 
 @pytest.mark.parametrize(

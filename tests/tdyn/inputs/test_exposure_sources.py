@@ -43,7 +43,8 @@ def test_a_plan_may_be_a_table(tmp_path):
 
 
 def test_a_plans_tokens_go_on_from_those_at_the_cutoff(tmp_path):
-    tokens, path = Exposure(pd.DataFrame({"step": [20.0], "tokens": [200.0]})), tmp_path / "plan.csv"
+    tokens = Exposure(pd.DataFrame({"step": [20.0], "tokens": [200.0]}))
+    path = tmp_path / "plan.csv"
     path.write_text("step,tokens\n30,600\n40,1000\n")
     np.testing.assert_allclose(planned(path, tokens).clock([20, 25, 40]), [200, 400, 1000])
     with pytest.raises(InputError, match="changes nothing: training is measured in summed learning rate"):

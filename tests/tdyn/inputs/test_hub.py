@@ -1,6 +1,5 @@
 """Series and probes on the hub: the real client against a local stand-in."""
 
-import io
 from threading import Thread
 
 import pandas as pd
@@ -14,7 +13,8 @@ from tdyn.run_folder.store import Store
 from tests.conftest import pipeline, redone
 from tests.stand_in_hub import Hub, files_in
 
-STEPS, SERIES = [0, 30, 60, 90, 120, 150], "series=lab/toy"
+STEPS = [0, 30, 60, 90, 120, 150]
+SERIES = "series=lab/toy"
 
 
 @pytest.fixture
@@ -63,7 +63,8 @@ def test_the_next_checkpoint_arrives_while_this_one_is_in_use(hub, toy, tmp_path
 
 
 def test_downloads_stay_within_their_budget(hub, toy, finished, tmp_path, monkeypatch):
-    size, held = (toy / "checkpoint-0" / "model.safetensors").stat().st_size, []
+    size = (toy / "checkpoint-0" / "model.safetensors").stat().st_size
+    held = []
     note = hub.downloaded.append
 
     def measure(what):
@@ -123,11 +124,9 @@ def test_a_data_set_gives_the_probe_of_its_file(hub, toy, tmp_path, monkeypatch)
     off = dict.fromkeys(["HF_HUB_OFFLINE", "HF_UPDATE_DOWNLOAD_COUNTS", "USE_PARQUET_EXPORT"], False)
     for name, value in (settings | off).items():
         monkeypatch.setattr(f"datasets.config.{name}", value)
-    rows, packed = pd.read_json(toy / "probe.jsonl", lines=True), io.BytesIO()
-    rows.assign(meta=[{"set": each} for each in rows.pop("domain")]).drop(columns="domain", errors="ignore").to_parquet(
-        packed
-    )
-    hub.publish("lab/text", "main", {"train.parquet": packed.getvalue()})
+    rows = pd.read_json(toy / "probe.jsonl", lines=True)
+    rows["meta"] = [{"set": domain} for domain in rows.pop("domain")]
+    hub.publish("lab/text", "main", {"train.parquet": rows.to_parquet()})
     source = pipeline(toy, tmp_path, "probe={dataset: lab/text, domain_column: meta.set}").source
     assert source.table.equals(pipeline(toy, tmp_path, "probe=probe.jsonl").source.table)
     with pytest.raises(InputError, match="no split 'test', only train"):

@@ -15,7 +15,8 @@ from transformers import AutoTokenizer
 from crosscoders.data.folds import EXCLUDED
 from tdyn import InputError
 from tdyn.config.schema import ProbeConfig
-from tdyn.inputs.probe.documents import Document, read_documents
+from tdyn.inputs.probe.conversion import Document
+from tdyn.inputs.probe.documents import read_documents
 from tdyn.inputs.probe.tokenization import PADDING, by_sequence, choose_context, tokenize_probe
 from tests.conftest import pipeline
 
@@ -50,11 +51,13 @@ def read(path, tokenizer=None, content=None, **options):
         ("p.JSONL.gz", gzip.compress(JSON_LINES.encode())),
         ("p.json", FRAME.to_json(orient="records", indent=2)),
         ("p.csv", FRAME.to_csv()),
+        ("p[1].csv", FRAME.to_csv()),
         ("p.csv", "\ufeffMy probe, second try\r\n\r\n" + FRAME.to_csv(sep=";", index=False, lineterminator="\r\n")),
         ("p.csv", FRAME.to_csv().replace("\n", "\r\n")),
         ("p.csv", FRAME.rename(columns={"Text": "content"}).assign(tokens=12).to_csv()),
         ("p.tsv", FRAME.to_csv(sep="\t", index=False)),
         ("p.parquet", FRAME.to_parquet()),
+        ("p[1].parquet", FRAME.to_parquet()),
     ],
 )
 def test_every_kind_of_table_gives_the_same_documents(name, content, tmp_path):
@@ -67,13 +70,13 @@ def test_a_saved_data_set_gives_them_too(tmp_path):
 
 
 def test_columns_can_be_named(tmp_path):
-    found = read(
+    documents = read(
         tmp_path / "p.jsonl",
         content='{"body": "a", "meta": {"Set": "x"}}',
         text_column="Body",
         domain_column="meta.set",
     )
-    assert found == [Document("a", "x")]
+    assert documents == [Document("a", "x")]
 
 
 def test_plain_text_is_split_at_blank_lines_or_else_by_line(tmp_path):
@@ -101,10 +104,12 @@ def test_a_folders_parts_are_its_domains(tmp_path, caplog):
         ("p.jsonl", '{"text": "a"}\n{"body": "b"}', 'line 2 must have a "text", and has body'),
         ("p.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not one whole JSON object"),
         ("p.jsonl", '{"text": "a", "domain": "x"}\n{"text": "b", "domain": "X"}', "spell them alike"),
+        ("p.json", '\n[\n"a",\nb\n]', "line 4 is not valid JSON"),
         ("p.jsonl", '{"text": 3}', "must be a string"),
         ("p.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
         ("p.csv", "body\na", "needs a header with a column `text`"),
         ("p.csv", "text,domain\na, b,x", "line 2 has more cells"),
+        ("p.csv", 'text,domain\n"a\nb\nc",x\nd,e,f', "line 5 has more cells"),
         ("p.csv", 'text,domain\n"a,x\nb,x', "line 2: unexpected end of data"),
         ("p.tsv", 'text\tdomain\n"No," he said\tx', "line 2: .* must be wholly in quotes"),
         ("p.csv", 'input_ids\n"[1, 2]"', "a list written out as text"),
@@ -123,7 +128,8 @@ def test_a_bad_probe_names_its_cause(name, content, message, tokenizer, tmp_path
 def test_a_large_sorted_file_is_sampled_throughout(tmp_path, monkeypatch):
     monkeypatch.setattr("tdyn.inputs.probe.documents._LEAST_CHARACTERS_KEPT", 10_000)
     lines = (json.dumps({"text": f"document {number}", "domain": number // 5000}) for number in range(20_000))
-    counts = pd.Series([each.domain for each in read(tmp_path / "p.jsonl", content="\n".join(lines))]).value_counts()
+    documents = read(tmp_path / "p.jsonl", content="\n".join(lines))
+    counts = pd.Series([document.domain for document in documents]).value_counts()
     assert len(counts) == 4
     assert 150 < counts.min() <= counts.max() < 400
 
@@ -142,9 +148,9 @@ def test_token_arrays_give_the_probe_of_their_text(tokenizer, tmp_path):
     pd.DataFrame({"input_ids": rows}).to_parquet(tmp_path / "column.parquet")
     wanted = tokenize_probe([Document(text) for text in texts], tokenizer, None, 8, 0)
     for path in tmp_path.iterdir():
-        found = tokenize_probe(read(path, tokenizer), tokenizer, None, 8, 0)
-        assert found.drop(columns="token").equals(wanted.drop(columns="token"))
-        assert list(found["token"].str.strip()) == list(wanted["token"].str.strip())
+        table = tokenize_probe(read(path, tokenizer), tokenizer, None, 8, 0)
+        assert table.drop(columns="token").equals(wanted.drop(columns="token"))
+        assert list(table["token"].str.strip()) == list(wanted["token"].str.strip())
     with pytest.raises(InputError, match="token id 9999"):
         tokenize_probe([Document((1, 9999))], tokenizer, None, 8, 0)
 
@@ -219,7 +225,7 @@ def test_a_sink_in_mid_text_neither_reaches_the_dictionary_nor_flatters_fvu(seri
     sink = source.tokenizer.convert_tokens_to_ids("likes")
     # One channel of the last MLP fires massively on that token alone, at the last checkpoint.
     path, mlp = series / "checkpoint-150" / "model.safetensors", "gpt_neox.layers.1.mlp."
-    weights = {name: each.clone() for name, each in load_file(path).items()}
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
     weights["gpt_neox.embed_in.weight"][sink, 0] = 100
     weights[mlp + "dense_h_to_4h.weight"][0] = 100 * torch.eye(32)[0]
     weights[mlp + "dense_h_to_4h.bias"][0], weights[mlp + "dense_4h_to_h.weight"][:, 0] = -480, 10
@@ -227,5 +233,5 @@ def test_a_sink_in_mid_text_neither_reaches_the_dictionary_nor_flatters_fvu(seri
     run = pipeline(series, tmp_path / "out").fit()
     assert run.about["sinks"] == (by_sequence(source.table, "token_id")[:, 1:] == sink).sum() > 100
     assert sink not in set(run.tokens["token_id"])
-    last = [(each.held_out["error"] / each.held_out["variance"])[-1, -1] for each in (run, finished)]
+    last = [(fit.held_out["error"] / fit.held_out["variance"])[-1, -1] for fit in (run, finished)]
     assert last[0] > 0.5 * last[1]

@@ -1,3 +1,5 @@
+"""Exposure, as recorded during a Trainer's run."""
+
 import pandas as pd
 import pytest
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
@@ -9,7 +11,7 @@ from tests.conftest import pipeline
 
 
 def trainer(toy, folder, domains=("grammar", "sums"), **options):
-    """In each step, 8 examples in order: 6 tokens of grammar each for 12 steps, and then 4 of sums."""
+    """Each step takes 8 examples in order, with 6 tokens of grammar each for 12 steps, and then 4 of sums."""
     sizes = [6] * 96 + [4] * 104
     data = [
         {"input_ids": [3] * 8, "labels": [3] * 8, "attention_mask": [1] * n + [0] * (8 - n), "domain": int(n == 4)}
@@ -25,7 +27,8 @@ def trainer(toy, folder, domains=("grammar", "sums"), **options):
     arguments = TrainingArguments(
         folder, use_cpu=True, report_to=[], disable_tqdm=True, train_sampling_strategy="sequential", **usual | options
     )
-    model, callbacks = AutoModelForCausalLM.from_pretrained(toy / "checkpoint-60"), [ExposureCallback(domains)]
+    model = AutoModelForCausalLM.from_pretrained(toy / "checkpoint-60")
+    callbacks = [ExposureCallback(domains)]
     return Trainer(model, arguments, train_dataset=data, eval_dataset=data[:8], callbacks=callbacks)
 
 
