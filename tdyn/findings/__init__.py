@@ -13,7 +13,7 @@ __all__ = ["Finding", "edges_by_domain", "events_by_step", "findings", "linked_f
 
 
 def linked_findings(run: Run) -> list[Finding]:
-    """The leading ones come first."""
+    """Describe each finished stage, in sentences that link to their evidence. The leading ones come first."""
     parts = [
         ("intervene", describe_heads),
         ("fit", describe_arrivals),
@@ -22,9 +22,10 @@ def linked_findings(run: Run) -> list[Finding]:
         (None, describe_forecasts),
         ("fit", describe_presence),
     ]
-    found = [each for stage, describe in parts if stage is None or run.has(stage) for each in describe(run)]
-    return sorted(found, key=lambda each: not each.leading)
+    described = [finding for stage, describe in parts if stage is None or run.has(stage) for finding in describe(run)]
+    return sorted(described, key=lambda finding: not finding.leading)
 
 
 def findings(run: Run) -> list[str]:
-    return [each.text for each in linked_findings(run)]
+    """Give the sentences of `linked_findings` alone."""
+    return [finding.text for finding in linked_findings(run)]

@@ -9,7 +9,7 @@ class Finding:
     text: str
     link: str
     leading: bool = False
-    """Whether the report opens on it."""
+    """The report opens on the leading findings, and folds the others away."""
 
     @classmethod
     def shown_in(cls, section: str, text: str, **chosen: object) -> "Finding":

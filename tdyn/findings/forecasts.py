@@ -6,6 +6,7 @@ from tdyn.findings.finding import Finding, counted
 from tdyn.results.run import Run
 
 _LEAST_SWITCHES = 50
+"""A skill is not quoted from fewer switches than this, because it would be mostly chance."""
 _OUTCOMES_TOLD = 3
 _CASES = {
     "mix_change": "After a change of mix",
@@ -15,22 +16,24 @@ _CASES = {
 
 
 def describe_forecasts(run: Run) -> list[Finding]:
-    """How the forecast did leads or, if that is not known yet, what it says."""
-    scored = _describe_outcomes(run)[::-1], _describe_backtest(run) if run.has("backtest") else []
-    parts = [*scored, _describe_forecast(run) if run.has("forecast") else []]
-    leading = {each[0] for each in (scored if any(scored) else parts) if each}
-    return [Finding.shown_in("forecasts", text).leads(text in leading) for each in parts for text in each]
+    """Lead with how the forecasts did or, if that is not known yet, with what the latest one says."""
+    outcomes = _describe_outcomes(run)[::-1]
+    backtest = _describe_backtest(run) if run.has("backtest") else []
+    forecast = _describe_forecast(run) if run.has("forecast") else []
+    leading = outcomes[:1] + backtest[:1] or forecast[:1]
+    return [Finding.shown_in("forecasts", text).leads(text in leading) for text in outcomes + backtest + forecast]
 
 
 def _describe_forecast(run: Run) -> list[str]:
-    about, plans = run.forecast.attrs, run.plan_comparison
-    own, *others = plans[plans["step"] == plans["step"].iloc[0]].itertuples()
-    source = about["exposure_source"]
-    basis = "no exposure is known, so from steps alone" if source == "steps alone" else f"by {about['exposure']}"
-    basis += f", from {source}" if source not in ("steps alone", about["exposure"]) else ""
+    about = run.forecast.attrs
+    plans = run.plan_comparison
+    default, *others = plans[plans["step"] == plans["step"].iloc[0]].itertuples()
+    basis = f"by {about['exposure']}, from {about['exposure_source']}"
+    if about["exposure_source"] == "steps alone":
+        basis = "no exposure is known, so from steps alone"
     sentences = [
-        f"From step {about['cutoff']} to {own.step}, about {own.switch_on:,.0f} edges are forecast to measure newly "
-        f"above the threshold, and {own.switch_off:,.0f} newly below ({basis})."
+        f"From step {about['cutoff']} to {default.step}, about {default.switch_on:,.0f} edges are forecast to measure "
+        f"newly above the threshold, and {default.switch_off:,.0f} newly below ({basis})."
     ]
     if not about["learned"]:
         steps = ", ".join(map(str, about["from_prior"]))
@@ -60,12 +63,6 @@ def _interval(row: pd.Series, name: str) -> str:
     return f"{row[name]:.2f} ({row[name + '_low']:.2f} to {row[name + '_high']:.2f})"
 
 
-def _judged(scores: pd.DataFrame) -> pd.DataFrame:
-    """The default model's rows that have enough switches to judge by."""
-    default = scores[scores["model"] == "default"]
-    return default[default["switches"] >= _LEAST_SWITCHES] if len(default) else default
-
-
 def _describe_outcomes(run: Run) -> list[str]:
     sentences = []
     for _, score in run.outcome_scores.query("model == 'default'").tail(_OUTCOMES_TOLD).iterrows():
@@ -91,12 +88,19 @@ def _describe_backtest(run: Run) -> list[str]:
     learned = run.predictions.query("horizon == 1").groupby("cutoff")["learned"].first()
     if not learned.all():
         sentence += f" At {(~learned).sum()} of them the series had too little to learn from, so it was the prior's."
-    sentences = [sentence]
-    for _, case in _judged(run.case_scores).drop_duplicates("case").iterrows():
-        if case["case"] in _CASES:
-            skill = _interval(case, "skill_over_last_strength")
-            sentences.append(f"{_CASES[case['case']]}, the forecast's skill over last strength is {skill}.")
-    gains = [f"{row.input} {row.skill:.2f} ({row.walk_skill:.2f})" for row in run.input_gains.itertuples()]
-    if gains:
-        sentences.append(f"The skill that each input adds in turn (and adds on a random walk): {', '.join(gains)}.")
+    gains = ", ".join(f"{row.input} {row.skill:.2f} ({row.walk_skill:.2f})" for row in run.input_gains.itertuples())
+    return [
+        sentence,
+        *_describe_cases(run.case_scores),
+        f"The skill that each input adds in turn (and adds on a random walk): {gains}.",
+    ]
+
+
+def _describe_cases(scores: pd.DataFrame) -> list[str]:
+    """Quote each case at its shortest horizon that has enough switches to judge by."""
+    judged = scores[(scores["model"] == "default") & (scores["switches"] >= _LEAST_SWITCHES)]
+    sentences = []
+    for _, score in judged[judged["case"].isin(_CASES)].drop_duplicates("case").iterrows():
+        skill = _interval(score, "skill_over_last_strength")
+        sentences.append(f"{_CASES[score['case']]}, the forecast's skill over last strength is {skill}.")
     return sentences

@@ -6,6 +6,7 @@ from tdyn.findings.finding import Finding, counted
 from tdyn.results.run import Run
 
 _BIRTH_WAVES = 3
+"""This many of the steps with the most births are named."""
 
 
 def describe_lineage(run: Run) -> list[Finding]:
@@ -16,14 +17,14 @@ def describe_lineage(run: Run) -> list[Finding]:
         return [Finding.shown_in("timeline", innate + ending).leads()]
     counts = ", ".join(f"{count:,} {kind}" for kind, count in events["kind"].value_counts().items())
     births = events[events["kind"] == "birth"]
-    found = [
+    findings = [
         *_describe_births(births),
         Finding.shown_in("timeline", f"{innate}. The events after it are: {counts}.").leads(births.empty),
     ]
     if "token_id" not in run.tokens:
         text = "The activations came without `tokens`, so what token identity gives can count as a birth."
-        found.append(Finding.shown_in("timeline", text).leads())
-    return [*found, Finding.shown_in("quality", _describe_recurrence(events, run.features[run.features["held"]]))]
+        findings.append(Finding.shown_in("timeline", text).leads())
+    return [*findings, Finding.shown_in("quality", _describe_recurrence(events, run.features[run.features["held"]]))]
 
 
 def _describe_births(births: pd.DataFrame) -> list[Finding]:

@@ -8,6 +8,7 @@ from tdyn.results.counts import edges_by_domain
 from tdyn.results.run import Run
 
 LEAST_FEATURES = 5
+"""The edges of a domain with fewer features than this are not described, because one feature would sway them."""
 _GROUPS_NAMED = 5
 _UNIDENTIFIED = {
     "constant": "Features that hardly vary, so that a component's mean absorbs them",
@@ -66,10 +67,11 @@ def _describe_turnover(run: Run) -> list[Finding]:
 
 
 def _describe_domains(run: Run) -> list[Finding]:
-    edges, counts = edges_by_domain(run), domain_features(run.domain_shares).sum()
+    edges = edges_by_domain(run)
+    counts = domain_features(run.domain_shares).sum()
     if len(edges) < 2 or len(counts) < 2:
         return []
-    sentences = []
+    findings = []
     for domain in counts.index[counts >= LEAST_FEATURES]:
         held = edges[domain]
         sentence = (
@@ -78,5 +80,5 @@ def _describe_domains(run: Run) -> list[Finding]:
         )
         if len(held) > 2 and held.diff().max() > 0:
             sentence += f"; their largest gain, {held.diff().max():,.0f}, comes at step {held.diff().idxmax()}"
-        sentences.append(Finding.shown_in("features", sentence + ".", domain=domain))
-    return sentences
+        findings.append(Finding.shown_in("features", sentence + ".", domain=domain))
+    return findings

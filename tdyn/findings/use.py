@@ -9,23 +9,25 @@ _LEADING_HEADS = 2
 
 
 def describe_heads(run: Run) -> list[Finding]:
-    """For each task, the head that matters most. Those lead whose ablation costs the most."""
-    steps, named = pd.Index(run.about["steps"]), set()
-    found: list[Finding] = []
+    """Name the head that matters most for each task. The heads whose ablation costs the most lead."""
+    steps = pd.Index(run.about["steps"])
+    named = set()
+    findings: list[Finding] = []
     heads = run.onsets[run.onsets["component"].str.contains(".H", regex=False) & run.onsets["coverage"].notna()]
     for _, head in heads.sort_values("whole", ascending=False).drop_duplicates("task").iterrows():
         of_pairs = run.losses["accuracy"][run.losses["task"] == head["task"]].notna().any()
-        text, step = describe_head(head, steps, of_pairs), steps[-1] if pd.isna(head["onset"]) else head["onset"]
+        text = describe_head(head, steps, of_pairs)
+        step = steps[-1] if pd.isna(head["onset"]) else head["onset"]
         if run.has("lineage") and pd.notna(head["onset"]):
             text += _describe_births_in(run, head["component"], steps, steps.get_loc(step))
         finding = Finding.shown_in("use", text, task=head["task"], component=head["component"], step=step)
-        found.append(finding.leads(len(found) < _LEADING_HEADS and head["component"] not in named))
+        findings.append(finding.leads(len(findings) < _LEADING_HEADS and head["component"] not in named))
         named.add(head["component"])
-    return found
+    return findings
 
 
 def describe_head(head: pd.Series, steps: pd.Index, of_pairs: bool) -> str:
-    """From its row of `onsets`."""
+    """Describe a head from its row of `Run.onsets`. `of_pairs` says whether the task is of minimal pairs."""
     sentence = (
         f"{head['component']} matters most for {head['task']}, of the heads with a clear effect: without it, "
         f"{'the margin falls' if of_pairs else 'the loss rises'} by {head['whole']:.3g} at step {steps[-1]}."
@@ -43,7 +45,7 @@ def describe_head(head: pd.Series, steps: pd.Index, of_pairs: bool) -> str:
 def _describe_births_in(run: Run, component: str, steps: pd.Index, onset: int) -> str:
     before, after = steps[max(onset - 2, 0)], steps[min(onset + 1, len(steps) - 1)]
     births = run.events.query("kind == 'birth' and @before < step <= @after")
-    born = sum(component in each for each in births["components"])
+    born = sum(component in components for components in births["components"])
     return f" From step {before} to {after}, it has {counted(born, 'birth')}." if born else ""
 
 
@@ -61,20 +63,19 @@ def _describe_verdicts(effects: pd.DataFrame) -> list[Finding]:
     text = f"Of {len(exact):,} exact ablations of promising edges, {len(used):,} show that the edge is used"
     if used.empty:
         return [Finding.shown_in("use", text + ".").leads()]
-    most = used.loc[used["effect"].idxmax()]
+    largest = used.loc[used["effect"].idxmax()]
     text += (
-        f". The largest effect is that of feature {most['feature']} in {most['component']}: {most['effect']:.3g} on "
-        f"{most['task']} at step {most['step']}."
+        f". The largest effect is that of feature {largest['feature']} in {largest['component']}: "
+        f"{largest['effect']:.3g} on {largest['task']} at step {largest['step']}."
     )
-    return [Finding.shown_in("features", text, verdict="used", feature=most["feature"]).leads()]
+    return [Finding.shown_in("features", text, verdict="used", feature=largest["feature"]).leads()]
 
 
 def _describe_task(run: Run, task: str) -> str:
     losses = run.losses.query("task == @task").set_index("step")
     last = losses.index[-1]
-    sentence = (
-        _describe_loss(task, losses["loss"]) if losses["accuracy"].isna().all() else _describe_pairs(task, losses)
-    )
+    of_pairs = losses["accuracy"].notna().any()
+    sentence = _describe_pairs(task, losses) if of_pairs else _describe_loss(task, losses["loss"])
     exact = run.effects.query("task == @task and step == @last and method == 'exact' and not audit")
     if len(exact):
         verdicts = ", ".join(f"{count} {verdict}" for verdict, count in exact["verdict"].value_counts().items())
@@ -104,7 +105,8 @@ def _describe_pairs(task: str, losses: pd.DataFrame) -> str:
 def _describe_domain_use(effects: pd.DataFrame) -> list[str]:
     sentences = []
     for task, history in effects[effects["features"] > 0].groupby("task"):
-        last, peak = history.iloc[-1], history.loc[history["effect"].idxmax()]
+        last = history.iloc[-1]
+        peak = history.loc[history["effect"].idxmax()]
         state = {"used": "are used", "idle": "are idle", "undecided": "may or may not be used"}[last["verdict"]]
         sentence = (
             f"Together, the {last['features']} features of {last['domain']} present at step {last['step']} {state}: "

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from jaxtyping import Float
 
 from crosscoders.presence import PriorForecaster
 from crosscoders.priors import DYNAMICS, Family
@@ -15,9 +16,10 @@ from tdyn.forecast.history import SURE, History, Plan, feature_exposure, window
 from tdyn.forecast.novelty import expected_novelty
 
 _MOST_EDGES_FOR_DEPENDENT = 200_000
+"""Above this, the dependent buffet is left out, because it would swamp the job's cost."""
 BASELINES = {
-    each.__name__: each
-    for each in (
+    model.__name__: model
+    for model in (
         baselines.base_rate,
         baselines.copy_last,
         baselines.markov,
@@ -28,16 +30,23 @@ BASELINES = {
 
 
 class Forecaster:
-    """Each forecast is [component, feature], and depends on no other that was asked for."""
+    """Each model gives the probability that an edge is on at a plan's end, whatever else has been asked for.
+
+    `pilots` are the histories of other runs, which the default model also learns from. `family` gives the allocation
+    of the prior's forecasts, and is by default that of `Family()`.
+    """
 
     def __init__(
         self, history: History, pilots: Sequence[History] = (), family: Family | None = None, seed: int = 0
     ) -> None:
-        self.history, self._pilots, self._family, self._seed = history, pilots, family or Family(), seed
+        self.history = history
+        self._pilots = pilots
+        self._family = family or Family()
+        self._seed = seed
         self._default_models: dict[int, DefaultModel] = {}
 
     def of(self, history: History) -> "Forecaster":
-        """The same in all else."""
+        """Make a forecaster of another history, with the same pilots, prior and seed."""
         return Forecaster(history, self._pilots, self._family, self._seed)
 
     def _default_model(self, horizon: int) -> DefaultModel:
@@ -47,50 +56,47 @@ class Forecaster:
         return self._default_models[gap]
 
     def learned(self, plan: Plan) -> bool:
-        """Whether the history and the pilots are enough for the default model. If not, it is the prior's."""
+        """Say whether the history and the pilots are enough for the default model. If not, `default` is `prior`."""
         return self._default_model(plan.horizon).can_learn
 
-    def default(self, plan: Plan) -> np.ndarray:
+    def default(self, plan: Plan) -> Float[np.ndarray, "component feature"]:
         return self._default_model(plan.horizon).probability(plan) if self.learned(plan) else self.prior(plan)
 
-    def novelty(self, plan: Plan) -> np.ndarray:
+    def novelty(self, plan: Plan) -> Float[np.ndarray, " component"]:
+        """Forecast the rise in each component's held-out FVU."""
         return expected_novelty(self._default_model(plan.horizon), plan)
 
     @cached_property
     def _prior_forecaster(self) -> PriorForecaster:
         recent = self.history.latest(window(1))
-        value, error, clock = (torch.from_numpy(each) for each in (recent.strength, recent.error, recent.clock))
+        value, error, clock = map(torch.from_numpy, (recent.strength, recent.error, recent.clock))
         exposure = feature_exposure(recent.domain_shares, recent.clock, recent.clock_by_domain)
         return PriorForecaster(value, error, recent.layout, clock, torch.from_numpy(exposure), self._seed)
 
-    def prior(self, plan: Plan, dynamics: str = "refresh") -> np.ndarray:
-        """With the chosen allocation. Of the dynamics, refresh foresees no drift where the history shows none."""
-        history, family = self.history, replace(self._family, dynamics=dynamics)
-        clocks = (
-            np.array([history.clock[-1], plan.clock]),
-            np.array([history.clock_by_domain[-1], plan.clock_by_domain]),
-        )
-        exposure = torch.from_numpy(feature_exposure(history.domain_shares, *clocks)[0])
-        return (
-            self._prior_forecaster.presence(family, float(plan.clock), exposure).double().numpy().clip(SURE, 1 - SURE)
-        )
+    def prior(self, plan: Plan, dynamics: str = "refresh") -> Float[np.ndarray, "component feature"]:
+        """Run the prior's chain on through the plan. Of the dynamics, refresh foresees no drift where none was seen."""
+        clock = np.array([self.history.clock[-1], plan.clock])
+        clock_by_domain = np.array([self.history.clock_by_domain[-1], plan.clock_by_domain])
+        exposure = torch.from_numpy(feature_exposure(self.history.domain_shares, clock, clock_by_domain)[0])
+        family = replace(self._family, dynamics=dynamics)
+        presence = self._prior_forecaster.presence(family, float(plan.clock), exposure)
+        return presence.double().numpy().clip(SURE, 1 - SURE)
 
-    def priors(self, plan: Plan) -> dict[str, np.ndarray]:
-        """With each dynamics. The dependent buffet would swamp a large job's cost."""
+    def priors(self, plan: Plan) -> dict[str, Float[np.ndarray, "component feature"]]:
+        """Give the prior's forecast under each dynamics."""
         small = self.history.strength[-1].size <= _MOST_EDGES_FOR_DEPENDENT
-        names = [name for name in DYNAMICS if small or name != "dependent"]
-        each = {f"prior_{name}": self.prior(plan, name) for name in names}
-        return each | {"prior": each["prior_refresh"]}
+        forecasts = {f"prior_{name}": self.prior(plan, name) for name in DYNAMICS if small or name != "dependent"}
+        return forecasts | {"prior": forecasts["prior_refresh"]}
 
     @cached_property
     def _unexposed(self) -> "Forecaster":
         pilots = [pilot.without_exposure() for pilot in self._pilots]
         return Forecaster(self.history.without_exposure(), pilots, self._family, self._seed)
 
-    def strength_history(self, plan: Plan) -> np.ndarray:
-        """The default model, told nothing of exposure."""
+    def strength_history(self, plan: Plan) -> Float[np.ndarray, "component feature"]:
+        """Forecast with a default model that is told nothing of exposure."""
         blind = self._unexposed
         return blind.default(Plan(plan.horizon, blind.history.clock[-1] + plan.horizon, np.zeros(0)))
 
-    def baselines(self, plan: Plan) -> dict[str, np.ndarray]:
+    def baselines(self, plan: Plan) -> dict[str, Float[np.ndarray, "component feature"]]:
         return {name: model(self.history, plan.horizon) for name, model in BASELINES.items()}

@@ -9,10 +9,11 @@ from tdyn.report.packing import pack_bytes, pack_json
 from tdyn.results.run import Run
 
 _RANKED = 50
+"""This many of a component's features are ranked at each step. Ranking all would take far more room than the mask."""
 
 
 def grid(run: Run, shown: list[int]) -> dict[str, Any]:
-    """Each measure is [step, component]."""
+    """Give each measure that the grid can show, by shown step and component."""
     from tdyn.plots import births_by_step_and_component
 
     measures: dict[str, pd.DataFrame] = {"Features held": run.mask.sum("feature").to_pandas()}
@@ -27,8 +28,9 @@ def grid(run: Run, shown: list[int]) -> dict[str, Any]:
 
 
 def component_parts(run: Run, shown: list[int]) -> dict[str, str]:
-    """For each, a bit for every feature that switches at each step, and its strongest features."""
-    parts, mask, strength = {}, run.mask.values, run.strength.values
+    """Pack two parts per component: a bit for each feature that switches at each step, and its strongest features."""
+    mask, strength = run.mask.values, run.strength.values
+    parts = {}
     for index in range(mask.shape[1]):
         held = mask[shown, index]
         parts[f"switches-{index}"] = pack_bytes(np.packbits(np.diff(held, axis=0, prepend=False), axis=1).tobytes())

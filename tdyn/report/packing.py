@@ -10,7 +10,7 @@ def pack_bytes(data: bytes) -> str:
 
 
 def pack_json(value: Any) -> str:
-    """Arrays become lists, and NaN null."""
+    """Arrays become lists, and NaN becomes null."""
     from plotly.io.json import to_json_plotly
 
     return pack_bytes(to_json_plotly(value).encode())

@@ -17,7 +17,9 @@ from tdyn.run_folder import names
 from tdyn.run_folder.forecast_files import PLAN_PREFIX
 
 _MOST_BYTES = 24 * 10**6
+"""The features' detail is chosen to fit in this, so that the file stays under 25 MB."""
 _MOST_EDGE_STEPS, _LEAST_STEPS = 10**8, 8
+"""Past this many checkpoints × components × features, fewer checkpoints are shown, but at least the second."""
 _EDGES_SHOWN = 8
 
 
@@ -28,9 +30,11 @@ def write_report(run: Run, summary: dict[str, Any]) -> None:
 def render_report(run: Run, summary: dict[str, Any]) -> str:
     from plotly.offline import get_plotlyjs
 
-    count, components, features = run.presence.shape
-    shown = spread_evenly(count, max(_MOST_EDGE_STEPS // (components * features), _LEAST_STEPS))
-    data, figures, plotly = FeatureData(run, shown), _figures(run), get_plotlyjs()
+    checkpoints, components, features = run.presence.shape
+    shown = spread_evenly(checkpoints, max(_MOST_EDGE_STEPS // (components * features), _LEAST_STEPS))
+    data = FeatureData(run, shown)
+    figures = _figures(run)
+    plotly = get_plotlyjs()
     steps = np.array(run.about["steps"])[shown].tolist()
     overview = {"steps": steps, "shard": SHARD, "grid": grid(run, shown), "features": data.index(), "tasks": data.tasks}
     parts = {"overview": pack_json(overview), **component_parts(run, shown)}
@@ -65,15 +69,14 @@ def _figures(run: Run) -> dict[str, Any]:
     figures = {plot.__name__: plot(run) for plot in drawn}
     for number, task in enumerate(run.losses["task"].unique() if run.has("intervene") else ()):
         figures[f"task-{number}"] = plots.component_effects(run, task)
-    # The page draws every feature's in these two.
+    # The page fills these two with the data of whichever feature is chosen.
     return figures | {plot.__name__: plot(run, 0) for plot in (plots.feature_strength, plots.feature_use)}
 
 
 def _tables_of(run: Run, task: str) -> dict[str, list[dict[str, Any]]]:
     last = run.about["steps"][-1]
-    exact = run.effects[
-        (run.effects["task"] == task) & (run.effects["step"] == last) & (run.effects["method"] == "exact")
-    ]
+    effects = run.effects
+    exact = effects[(effects["task"] == task) & (effects["step"] == last) & (effects["method"] == "exact")]
     onsets = run.onsets[run.onsets["task"] == task]
     tables = {"edges": exact.nlargest(_EDGES_SHOWN, "effect"), "components": onsets.nlargest(_EDGES_SHOWN, "whole")}
     return {name: json_records(table) for name, table in tables.items()}

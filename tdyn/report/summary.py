@@ -8,6 +8,7 @@ from tdyn.results.run import Run
 
 
 def summarise(run: Run) -> dict[str, Any]:
+    """Gather the main figures of each finished stage, and the findings."""
     summary: dict[str, Any] = {}
     if run.has("fit"):
         tokens, features = run.codes.shape
@@ -34,10 +35,12 @@ def summarise(run: Run) -> dict[str, Any]:
     if len(run.outcomes):
         summary["outcome_scores"] = json_records(run.outcome_scores)
     if run.has("backtest"):
-        summary |= {
-            name: json_records(getattr(run, name))
-            for name in ("scores", "case_scores", "input_gains", "novelty_scores")
-        }
-    found = linked_findings(run)
-    summary |= {"findings": [each.text for each in found], "evidence": [each.link for each in found]}
-    return summary | {"leading_findings": sum(each.leading for each in found), "seconds": run.seconds}
+        tables = "scores", "case_scores", "input_gains", "novelty_scores"
+        summary |= {name: json_records(getattr(run, name)) for name in tables}
+    findings = linked_findings(run)
+    return summary | {
+        "findings": [finding.text for finding in findings],
+        "evidence": [finding.link for finding in findings],
+        "leading_findings": sum(finding.leading for finding in findings),
+        "seconds": run.seconds,
+    }

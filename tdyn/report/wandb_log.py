@@ -17,6 +17,7 @@ from tdyn.run_folder import names
 from tdyn.run_folder.store import Store
 
 _INIT_SECONDS = 30
+"""An unreachable server holds up the run for this long before the log falls back to offline."""
 MOST_ROWS = 10_000
 """W&B cuts a longer table in silence."""
 _LOGGED = "curves_logged"
@@ -45,19 +46,16 @@ def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
     # Another fit has other features, so it is another analysis.
     identity = digest(Store(run.folder).identity(names.FIT))
     superseded = list(run.folder.glob(f"{names.WANDB}/offline-run-*-{identity}"))
-    quiet: dict[str, Any] = {
-        "silent": mode == "offline",
-        "console": "off",
-        "x_disable_stats": True,
-        "disable_git": True,
-    }
+    settings = wandb.Settings(
+        init_timeout=_INIT_SECONDS, silent=mode == "offline", console="off", x_disable_stats=True, disable_git=True
+    )
     with wandb.init(
         **config.wandb.model_dump(exclude={"mode"}),
         id=identity,
         resume="allow" if mode == "online" else None,
         mode=mode,
         dir=run.folder,
-        settings=wandb.Settings(init_timeout=_INIT_SECONDS, **quiet),
+        settings=settings,
         reinit="create_new",
     ) as tracked:
         tracked.config.update(config.model_dump(mode="json"), allow_val_change=True)
@@ -72,15 +70,15 @@ def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
             artifact.add_file(str(run.folder / name))
         tracked.log_artifact(artifact)
         shutil.copy(run.folder / names.REPORT, tracked.dir)
-        own = os.path.dirname(tracked.dir)
+        written = os.path.dirname(tracked.dir)
     # W&B cannot add to an offline run, so each holds everything, and uploading it replaces what was there.
     for folder in superseded:
-        if not folder.samefile(own):
+        if not folder.samefile(written):
             shutil.rmtree(folder)
 
 
 def log_curves(tracked: Any, run: Run) -> None:
-    """Those that a resumed run does not have yet."""
+    """Log the curves by training step and by checkpoint, but for those that a resumed run already has."""
     logged = list(tracked.summary.get(_LOGGED, []))
     for axis, table in ("training", run.training.set_index("step")), ("checkpoint", _by_checkpoint(run)):
         # `log(step=)` drops steps that go backwards, so each has an axis of its own.
@@ -104,7 +102,7 @@ def _by_checkpoint(run: Run) -> pd.DataFrame:
 
 
 def _tables(run: Run, summary: dict[str, Any]) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Each has the rows first that matter most."""
+    """Each table starts with the rows that matter most, because it is cut at `MOST_ROWS`."""
     yield "findings", pd.DataFrame({"finding": summary["findings"]})
     features = pd.DataFrame({"firing_rate": run.firing_rate, "edges": run.mask[-1].sum("component")})
     features["promotes"] = run.promoted.groupby("feature")["token"].agg(tuple)

@@ -11,8 +11,9 @@ from tdyn.run_folder import names
 
 def write_up(run: Run, config: Config, publish: bool) -> None:
     """The summary is always written. To `publish` is also to write the report and to log to W&B."""
-    summary, report = summarise(run), run.folder / names.REPORT
+    summary = summarise(run)
     write_json(run.folder / names.SUMMARY, summary)
+    report = run.folder / names.REPORT
     # A report that is already there must never show other results than the summary.
     if run.has("fit") and (publish or report.exists()):
         write_report(run, summary)

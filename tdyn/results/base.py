@@ -17,7 +17,7 @@ class RunBase:
         self.folder = self._store.folder
 
     def has(self, stage: str) -> bool:
-        """Whether the stage has been finished on the folder's latest inputs."""
+        """Say whether the stage has been finished on the folder's latest inputs."""
         pieces = self._store.current(stage)
         if pieces and stage == "intervene":
             return len(pieces) == len(self.about["steps"])
@@ -30,10 +30,13 @@ class RunBase:
 
     @property
     def seconds(self) -> dict[str, float]:
-        """What each stage took when it was computed."""
+        """Each finished stage took this long when it was computed."""
         records = {stage: [*self._store.current(stage).values()] for stage in names.STAGES}
-        records["fit"] += self._store.current(names.CODE).values() if records["fit"] else []
-        return {stage: round(sum(r["seconds"] for r in each), 2) for stage, each in records.items() if each}
+        if records["fit"]:
+            records["fit"] += self._store.current(names.CODE).values()
+        return {
+            stage: round(sum(record["seconds"] for record in pieces), 2) for stage, pieces in records.items() if pieces
+        }
 
     @cached_property
     def _fit(self) -> StoredFit:
@@ -41,9 +44,10 @@ class RunBase:
 
     @property
     def about(self) -> dict[str, Any]:
-        """The fit's steps, components, settings, learned prior, unit of exposure, and count of sinks."""
+        """This holds the fit's steps, components, settings, learned prior, unit of exposure, and count of sinks."""
         return self._fit.about
 
     @property
     def code(self) -> TokenLatents:
+        """This is the fit's sparse code, beside the tokens that it describes."""
         return self._fit.code.token_latents

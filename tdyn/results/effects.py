@@ -3,15 +3,17 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Integer
 from scipy.stats import binomtest
 
 from crosscoders import InputError
 
 LEAST_COVERAGE = 0.25
+"""Below this coverage a component is not captured. Less would give onsets of effects that are mostly missed."""
 
 
 def audit_screen(effects: pd.DataFrame) -> pd.DataFrame:
-    """By task: of the audited edges that the screen called idle, how many had an exact effect beyond the floor."""
+    """Count, by task, the audited edges that the screen called idle but whose exact effect is beyond the floor."""
     audited = effects[effects["audit"]]
     wrong = (audited["effect"].abs() >= audited["floor"]).groupby(audited["task"])
     table = wrong.agg(audited="size", wrong="sum").reset_index()
@@ -20,33 +22,37 @@ def audit_screen(effects: pd.DataFrame) -> pd.DataFrame:
 
 
 def feature_timeline(mask: xr.DataArray, effects: pd.DataFrame, feature_effects: pd.DataFrame) -> pd.DataFrame:
-    """By task and feature. Use began after `idle` and by `used`: only some edges are ablated at each step."""
+    """Find, by task and feature, the steps at which it is first `present`, `matters` and is `used`, and last `idle`.
+
+    Only some edges are ablated at each step, so all that is known is that use began after `idle` and by `used`.
+    """
     held = pd.DataFrame(mask.any("component").to_pandas())
     present = held.idxmax().where(held.any()).rename("present").reset_index()
     timeline = pd.DataFrame({"task": effects["task"].unique()}).merge(present, how="cross")
     timeline = timeline.set_index(["task", "feature"])
-    columns = ["task", "feature", "step", "verdict"]
+    keys = ["task", "feature"]
+    columns = [*keys, "step", "verdict"]
     verdicts = pd.concat([effects[columns], feature_effects[columns]])
-    timeline["used"] = verdicts[verdicts["verdict"] == "used"].groupby(columns[:2])["step"].min()
-    timeline["matters"] = effects[effects["low"] > effects["floor"]].groupby(columns[:2])["step"].min()
-    all_idle = verdicts.assign(idle=verdicts["verdict"] == "idle").groupby(columns[:3])["idle"].all()
+    timeline["used"] = verdicts[verdicts["verdict"] == "used"].groupby(keys)["step"].min()
+    timeline["matters"] = effects[effects["low"] > effects["floor"]].groupby(keys)["step"].min()
+    all_idle = verdicts.assign(idle=verdicts["verdict"] == "idle").groupby([*keys, "step"])["idle"].all()
     idle = all_idle[all_idle].reset_index("step")[["step"]].join(timeline["used"])
-    timeline["idle"] = idle[~(idle["step"] > idle["used"])].groupby(columns[:2])["step"].max()
+    timeline["idle"] = idle[~(idle["step"] > idle["used"])].groupby(keys)["step"].max()
     return timeline[["present", "idle", "matters", "used"]].astype("Int64").reset_index()
 
 
 def component_onsets(coverage: pd.DataFrame) -> pd.DataFrame:
-    """Each component's last row of coverage, with its onset where one can be claimed."""
+    """Give each component's last row of coverage, with its onset where one can be claimed."""
     steps = np.sort(coverage["step"].unique())
     onsets = {key: _onset(history, steps) for key, history in coverage.groupby(["task", "component"])}
     final = coverage[coverage["step"] == coverage["step"].max()].drop(columns="step").reset_index(drop=True)
-    found = [onsets[key] for key in zip(final["task"], final["component"], strict=True)]
+    final_onsets = [onsets[key] for key in zip(final["task"], final["component"], strict=True)]
     captured = (final["coverage"] >= LEAST_COVERAGE).astype("boolean").mask(final["coverage"].isna())
-    return final.assign(captured=captured, onset=pd.array(found, dtype="Int64"))
+    return final.assign(captured=captured, onset=pd.array(final_onsets, dtype="Int64"))
 
 
-def _onset(history: pd.DataFrame, steps: np.ndarray) -> int | None:
-    """The first checkpoint with half the final effect."""
+def _onset(history: pd.DataFrame, steps: Integer[np.ndarray, " step"]) -> int | None:
+    """Find the first checkpoint with half the final effect."""
     final = history.iloc[-1]
     if not final["coverage"] >= LEAST_COVERAGE:
         return None
@@ -60,7 +66,7 @@ def _onset(history: pd.DataFrame, steps: np.ndarray) -> int | None:
 
 
 def relative_indirect_effect(effects: xr.DataArray, floor: float | None = None) -> xr.DataArray:
-    """Each checkpoint's share of Σ|effect| over `step` (Bayazit et al., arXiv 2509.05291).
+    """Give each checkpoint's share of Σ|effect| over `step` (Bayazit et al., arXiv 2509.05291).
 
     It is NaN where no checkpoint's effect exceeds the floor, which by default is the task's.
     """

@@ -19,17 +19,20 @@ from tdyn.run_folder.token_latents import TokenLatents
 class ForecastResults(RunBase):
     @cached_property
     def stored_forecasts(self) -> list[StoredForecast]:
-        """Every forecast that the folder has held, oldest first."""
+        """This lists every forecast that the folder has held, oldest first."""
         return stored_forecasts(self._store)
 
     @cached_property
     def _latest_forecast(self) -> StoredForecast:
         current = self._pieces("forecast")
-        return [each for each in self.stored_forecasts if each.folder in current][-1]
+        return [stored for stored in self.stored_forecasts if stored.folder in current][-1]
 
     @cached_property
     def forecast(self) -> xr.DataArray:
-        """Its features are those of `forecast_code`, which are the fit's only if attrs["shares_fit"]."""
+        """The latest forecast gives the probability that each edge is on, by (step, component, feature).
+
+        Its features are those of `forecast_code`, which are the fit's only if attrs["shares_fit"].
+        """
         latest = self._latest_forecast
         shares_fit = (
             self.has("fit") and self.about["steps"][-1] == latest.about["cutoff"] and latest.code.same_as(self.code)
@@ -38,40 +41,45 @@ class ForecastResults(RunBase):
 
     @property
     def novelty(self) -> xr.DataArray:
+        """The latest forecast expects this rise in held-out FVU under its code, by (step, component)."""
         return self._latest_forecast.novelty
 
     @property
     def forecast_plans(self) -> xr.Dataset:
+        """This holds `probability` and `novelty` under each `plan`, of which `default` is the exposure's own."""
         return self._latest_forecast.plans
 
     @property
     def plan_comparison(self) -> pd.DataFrame:
+        """A row per plan and step gives the edges expected to be on and to switch, and the mean novelty."""
         return self._latest_forecast.comparison
 
     @property
     def forecast_strength(self) -> xr.DataArray:
+        """This is the strength at the latest forecast's cutoff, by (component, feature)."""
         return self._latest_forecast.strength
 
     @property
     def forecast_code(self) -> TokenLatents:
+        """This is the code that was fitted at the latest forecast's cutoff, beside its tokens."""
         return self._latest_forecast.code
 
     @cached_property
     def outcomes(self) -> pd.DataFrame:
-        """The stored forecasts beside what came of them. It is empty until one of their checkpoints has been read."""
+        """This sets stored forecasts beside what came of them, and is empty until one of their steps has been read."""
         return _join(self._store.current(names.OUTCOMES), "predictions")
 
     @cached_property
     def outcome_novelty(self) -> pd.DataFrame:
+        """This sets each stored forecast's `expected` novelty beside the measured `rise`, by component."""
         return _join(self._store.current(names.OUTCOMES), "novelty")
 
     @cached_property
     def outcome_scores(self) -> pd.DataFrame:
-        """A row per stored forecast, step and model."""
-        groups = self.outcomes.groupby(["cutoff", "forecast", "step"])
-        return _stack(
-            {key: score_predictions(rows.dropna(axis=1)) for key, rows in groups}, ["cutoff", "forecast", "step"]
-        )
+        """This scores `outcomes`, with a row per stored forecast, step and model."""
+        keys = ["cutoff", "forecast", "step"]
+        # Each forecast has its own plans, so the columns of the others' are empty in its rows.
+        return _stack({key: score_predictions(rows.dropna(axis=1)) for key, rows in self.outcomes.groupby(keys)}, keys)
 
     def _backtested(self, name: str) -> pd.DataFrame:
         """Cutoffs before `backtest.start` are kept for reuse, but not counted."""
@@ -80,15 +88,17 @@ class ForecastResults(RunBase):
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
+        """A row per cutoff, horizon and scored edge gives each model's forecast in the backtest, and the outcome."""
         return self._backtested("predictions")
 
     @cached_property
     def scores(self) -> pd.DataFrame:
+        """This scores `predictions`, with a row per model and horizon."""
         return score_predictions(self.predictions)
 
     @cached_property
     def cases(self) -> dict[str, pd.DataFrame]:
-        """Tables like `predictions`, for each harder test that the series allows."""
+        """This holds a table like `predictions` for each harder test that the series allows."""
         flagged = {"mix_change": self.predictions, "early_to_late": _join(self._pieces("backtest"), "predictions")}
         tables = {flag: table[table[flag]] for flag, table in flagged.items()}
         tables |= {name: self._backtested(name) for name in ("other_documents", "random_walk")}
@@ -96,23 +106,27 @@ class ForecastResults(RunBase):
 
     @cached_property
     def case_scores(self) -> pd.DataFrame:
+        """This scores `cases`, with a row per case, model and horizon."""
         return _stack({(name,): score_predictions(table) for name, table in self.cases.items()}, ["case"])
 
     @cached_property
     def input_gains(self) -> pd.DataFrame:
+        """Each input adds this skill to those before it, on the run and on a thresholded random walk."""
         return input_gains(self.predictions, self._backtested("random_walk"))
 
     @cached_property
     def backtest_novelty(self) -> pd.DataFrame:
+        """A row per cutoff, horizon and component sets the `expected` novelty beside the measured `rise`."""
         return self._backtested("novelty")
 
     @cached_property
     def novelty_scores(self) -> pd.DataFrame:
+        """This gives the skill of `backtest_novelty` over forecasting no rise, with a row per horizon."""
         return score_novelty(self.backtest_novelty)
 
 
 def _join(pieces: Iterable[Path], name: str) -> pd.DataFrame:
-    """One table of forecasts from the pieces' own."""
+    """Join the pieces' tables of that name into one."""
     tables = [load_table(piece, name) for piece in pieces]
     if not tables:
         return pd.DataFrame(columns=["forecast", "cutoff", "horizon", "step"])

@@ -3,6 +3,8 @@
 import numpy as np
 import pandas as pd
 import xarray as xr
+from einops import rearrange
+from jaxtyping import Bool, Float
 
 
 def refine_events(
@@ -14,24 +16,51 @@ def refine_events(
     """
     if effects.empty:
         return events
-    floors, steps = effects.groupby("task")["floor"].first(), mask["step"].values
-    grid = pd.MultiIndex.from_product([floors.index, steps, mask["feature"].values])
-    sums = effects.groupby(["task", "step", "feature"])[["effect", "low", "high"]].sum()
-    table = sums.reindex(grid, fill_value=0).to_numpy().reshape(*grid.levshape, 3)
-    floor, rows = floors.to_numpy(), []
-    for event, index in zip(events.itertuples(), np.searchsorted(steps, events["step"]), strict=True):
+    floors = effects.groupby("task")["floor"].first()
+    tasks, floor = floors.index, floors.to_numpy()
+    sums = _summed_effects(effects, tasks, mask)
+    rows = []
+    for event, index in zip(events.itertuples(), np.searchsorted(mask["step"].values, events["step"]), strict=True):
         conserving = event.kind in ("split", "merge")
         features = [event.feature, *(event.related if conserving else ())]
-        before, after = (table[:, at, features].sum(1) for at in (max(index - 1, 0), index))
-        task = np.argmax(np.abs(after[:, 0] - before[:, 0] * (index > 0)) / np.maximum(floor, 1e-30))
-        # Features written alike share one write, and the loss is convex, so their separate effects add up short.
-        slack = 2 * len(features)
-        rise, fall = after[:, 1] - slack * before[:, 2].clip(0), before[:, 1] - slack * after[:, 2].clip(0)
-        changed = np.maximum(rise, fall) > floor
+        before, after = (sums[:, step, features].sum(1) for step in (max(index - 1, 0), index))
+        effect_before, effect_after = before[:, 0], after[:, 0]
+        task = np.argmax(np.abs(effect_after - effect_before * (index > 0)) / np.maximum(floor, 1e-30))
         kind, evidence = event.kind, event.evidence
-        if conserving and changed.any():
-            kind, task = "undecided", np.argmax(changed)
-            evidence += f"; that suggests a {event.kind}, but their effect on {floors.index[task]} is not conserved"
-        rows.append((kind, evidence, floors.index[task], before[task, 0] if index else np.nan, after[task, 0]))
+        if conserving and (changed := _clearly_changed(before, after, len(features), floor)).any():
+            kind = "undecided"
+            task = np.argmax(changed)
+            evidence += f"; that suggests a {event.kind}, but their effect on {tasks[task]} is not conserved"
+        rows.append((kind, evidence, tasks[task], effect_before[task] if index else np.nan, effect_after[task]))
     added = pd.DataFrame(rows, events.index, columns=["kind", "evidence", "task", "effect_before", "effect_after"])
     return events.assign(**added, used=events["feature"].map(timeline.groupby("feature")["used"].min()))
+
+
+def _summed_effects(
+    effects: pd.DataFrame, tasks: pd.Index, mask: xr.DataArray
+) -> Float[np.ndarray, "task step feature 3"]:
+    """Sum the effect, and the low and high ends of its interval, over each feature's edges."""
+    grid = pd.MultiIndex.from_product([tasks, mask["step"].values, mask["feature"].values])
+    sums = effects.groupby(["task", "step", "feature"])[["effect", "low", "high"]].sum().reindex(grid, fill_value=0)
+    return rearrange(
+        sums.to_numpy(),
+        "(task step feature) column -> task step feature column",
+        task=len(tasks),
+        step=mask.sizes["step"],
+    )
+
+
+def _clearly_changed(
+    before: Float[np.ndarray, "task 3"],
+    after: Float[np.ndarray, "task 3"],
+    features: int,
+    floor: Float[np.ndarray, " task"],
+) -> Bool[np.ndarray, " task"]:
+    """Say on which tasks the summed effect of that many features rises or falls by more than its intervals allow."""
+    _, low_before, high_before = before.T
+    _, low_after, high_after = after.T
+    # Features written alike share one write, and the loss is convex, so their separate effects add up short.
+    slack = 2 * features
+    rise = low_after - slack * high_before.clip(0)
+    fall = low_before - slack * high_after.clip(0)
+    return np.maximum(rise, fall) > floor

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from jaxtyping import Float
 from scipy.sparse import csr_array
 
 from crosscoders import InputError, Layout
@@ -27,6 +28,7 @@ class Run(ForecastResults):
 
     @property
     def layout(self) -> Layout:
+        """This names the components, and gives the columns of each when they lie side by side."""
         return self._fit.layout
 
     def _labelled(self, name: str) -> xr.DataArray:
@@ -34,76 +36,88 @@ class Run(ForecastResults):
 
     @property
     def presence(self) -> xr.DataArray:
+        """This is the probability that a component holds a feature, by (step, component, feature)."""
         return self._labelled("presence")
 
     @cached_property
     def mask(self) -> xr.DataArray:
+        """An edge is present where its `presence` is over a half."""
         return to_mask(self.presence)
 
     @property
     def strength(self) -> xr.DataArray:
+        """An edge's strength is the share of its component's energy that its feature writes where it fires."""
         return self._labelled("strength")
 
     @property
     def strength_error(self) -> xr.DataArray:
+        """This is the standard error of `strength`, by (step, component, feature)."""
         return self._labelled("strength_error")
 
     @property
     def held_out(self) -> xr.Dataset:
-        """(step, component) sums of squares in the scaled space: variance, error and masked_error."""
+        """These sums of squares in the scaled space are `variance`, `error` and `masked_error` by (step, component)."""
         return xr.Dataset({name: self._labelled(name) for name in ("variance", "error", "masked_error")})
 
     @property
     def fvu(self) -> float:
+        """This is the fraction of held-out variance that is unexplained, over all steps and components."""
         return total_fvu(self._fit.arrays["error"], self._fit.arrays["variance"])
 
     @property
     def fvu_masked(self) -> float:
+        """This is `fvu` with only the edges that are present."""
         return total_fvu(self._fit.arrays["masked_error"], self._fit.arrays["variance"])
 
     @property
     def fvu_by_step(self) -> pd.DataFrame:
+        """This gives `fvu` and `fvu_masked` with a row per step."""
         sums = self.held_out.sum("component").to_dataframe()
         return pd.DataFrame({"fvu": sums["error"], "fvu_masked": sums["masked_error"]}).div(sums["variance"], axis=0)
 
     @property
     def fvu_by_component(self) -> xr.DataArray:
-        """(step, component), and NaN where a component never varies."""
+        """This is the held-out FVU by (step, component), and NaN where a component never varies."""
         sums = self.held_out
         return sums["error"] / sums["variance"].where(sums["variance"] > 0)
 
     @property
     def unidentified(self) -> pd.DataFrame:
-        """Features whose edges the data cannot settle."""
-        rows = [(each["kind"], tuple(each["features"])) for each in self.about["unidentified"]]
+        """Each row is a group of `features` whose edges the data cannot settle, and the `kind` of reason."""
+        rows = [(group["kind"], tuple(group["features"])) for group in self.about["unidentified"]]
         return pd.DataFrame(rows, columns=["kind", "features"])
 
     @property
     def codes(self) -> csr_array:
+        """This sparse [token, feature] matrix holds each feature's value on each of `tokens`."""
         return self.code.codes
 
     @property
     def tokens(self) -> pd.DataFrame:
+        """This describes the probe's tokens, row for row with `codes`."""
         return self.code.tokens
 
     @cached_property
-    def firing_rate(self) -> np.ndarray:
-        """[feature]: the share of tokens on which it fires."""
+    def firing_rate(self) -> Float[np.ndarray, " feature"]:
+        """Each feature fires on this share of the tokens."""
         return self.code.latents.firing_rate
 
     @property
     def domain_shares(self) -> pd.DataFrame:
-        """[feature, domain]: each domain's share of the feature's firing rates."""
+        """A row per feature gives each domain's share of the feature's firing rates."""
         return self.code.domain_shares
 
     def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
-        """The feature's strongest tokens, with the text before and after each."""
+        """List the feature's `count` strongest tokens, with `window` tokens of text before and after each."""
         return self.code.contexts(feature, count, window)
 
-    def directions(self, step: int, component: str, *, masked: bool = True, residual: bool = True) -> np.ndarray:
-        """v, as [feature, width]. Masked, it is solved on the mask, and an absent feature's row is zero.
+    def directions(
+        self, step: int, component: str, *, masked: bool = True, residual: bool = True
+    ) -> Float[np.ndarray, "feature dimension"]:
+        """Give the direction v that each feature writes in a component at a step.
 
-        It is in the residual stream's coordinates where there is a model, unless `residual` is off.
+        With `masked`, v is solved on the mask, and an absent feature's row is zero. With `residual`, it is in the
+        residual stream's coordinates where there is a model, and otherwise in the component's own.
         """
         _check_known("step", [step], self.about["steps"])
         _check_known("component", [component], self.layout.names)
@@ -111,21 +125,21 @@ class Run(ForecastResults):
 
     @cached_property
     def promoted(self) -> pd.DataFrame:
-        """The tokens that each feature held at the last checkpoint promotes there. Empty where there is no model."""
+        """Each feature held at the last checkpoint promotes these tokens there. With no model, the table is empty."""
         return self._fit.promoted
 
     @cached_property
     def exposure(self) -> pd.DataFrame:
-        """By step: the mean learning rate and each domain's share since the row before, as far as they are known."""
+        """A row per step gives the mean learning rate and each domain's share since the row before, where known."""
         return self._fit.exposure
 
     @cached_property
     def training(self) -> pd.DataFrame:
-        """The code's error on the sketch while it was learned."""
+        """This is the code's error on the sketch while it was learned."""
         return self._fit.code.training
 
-    def mean_and_scale(self, step: int) -> tuple[np.ndarray, np.ndarray]:
-        """The [width] mean in `layout`'s columns, and each component's standard deviation per dimension."""
+    def mean_and_scale(self, step: int) -> tuple[Float[np.ndarray, " width"], Float[np.ndarray, " component"]]:
+        """Give the mean in `layout`'s columns, and each component's standard deviation per dimension."""
         return self._fit.mean_and_scale(step)
 
     def _table(self, stage: str, name: str, order: list[str]) -> pd.DataFrame:
@@ -134,7 +148,7 @@ class Run(ForecastResults):
 
     @cached_property
     def events(self) -> pd.DataFrame:
-        """What happened to each feature, refined by the effects where there are any."""
+        """A row per event says what happened to a feature, refined by the effects where there are any."""
         events = self._table("lineage", "events", ["step", "feature"])
         for column in "components", "gained", "lost", "related":
             events[column] = events[column].map(lambda array: tuple(array.tolist()))
@@ -142,12 +156,12 @@ class Run(ForecastResults):
 
     @cached_property
     def features(self) -> pd.DataFrame:
-        """Which are duplicates, and which recur under another seed or threshold."""
+        """A row per feature says whether it is a duplicate, and whether it recurs under another seed or threshold."""
         return self._table("lineage", "features", ["feature"])
 
     @cached_property
     def readable(self) -> xr.DataArray:
-        """(step, feature): the share of its code that the checkpoint gives, beyond what token identity does."""
+        """By (step, feature), the checkpoint gives this share of the feature's code beyond what token identity does."""
         values = load_readable(self._pieces("lineage")[0])
         return xr.DataArray(values, coords=[self.mask["step"], self.mask["feature"]], name="readable")
 
@@ -156,43 +170,46 @@ class Run(ForecastResults):
 
     @cached_property
     def effects(self) -> pd.DataFrame:
+        """A row per task, step and present edge gives the rise in loss when the edge is removed, and a verdict."""
         return add_verdicts(self._by_task("effects"))
 
     @cached_property
     def feature_effects(self) -> pd.DataFrame:
-        """Features taken out of all their components at once."""
+        """This is like `effects`, for features taken out of all their components at once."""
         return add_verdicts(self._by_task("feature_effects"))
 
     @cached_property
     def domain_effects(self) -> pd.DataFrame:
-        """All of a domain's features taken out at once, for each task on that domain."""
+        """This is like `effects`, for all of a domain's features taken out at once, on each task of that domain."""
         return add_verdicts(self._by_task("domain_effects"))
 
     @cached_property
     def coverage(self) -> pd.DataFrame:
+        """A row per task, step and component sets the effect of its present edges beside that of the whole of it."""
         return self._by_task("coverage")
 
     @cached_property
     def losses(self) -> pd.DataFrame:
-        """Each task's loss at each step, with nothing ablated and with the reconstruction spliced in."""
+        """A row per task and step gives the loss with nothing ablated, and with the reconstruction spliced in."""
         return self._by_task("losses")
 
     @cached_property
     def audit(self) -> pd.DataFrame:
-        """How often the screen's `idle` is wrong."""
+        """A row per task says how often the screen's `idle` is wrong."""
         return audit_screen(self.effects)
 
     @cached_property
     def timeline(self) -> pd.DataFrame:
-        """When each feature became present, and when used."""
+        """A row per task and feature says when the feature became present, and when it became used."""
         return feature_timeline(self.mask, self.effects, self.feature_effects)
 
     @cached_property
     def onsets(self) -> pd.DataFrame:
+        """This is the last step's `coverage`, with the `onset` at which each component had half its final effect."""
         return component_onsets(self.coverage)
 
     def relative_effects(self, task: str, steps: Sequence[int] | None = None) -> xr.DataArray:
-        """(step, component, feature): each step's share of an edge's |effect|, and NaN where it has none."""
+        """Give each of the steps' share of an edge's |effect| on the task, and NaN where the edge has none."""
         rows = self.effects[self.effects["task"] == task]
         _check_known("task", [task], self.losses["task"].unique().tolist())
         steps = self.about["steps"] if steps is None else list(steps)
@@ -202,15 +219,18 @@ class Run(ForecastResults):
 
 
 def _check_known(what: str, given: Sequence[Any], known: list[Any]) -> None:
-    for each in given:
-        if each not in known:
-            raise InputError(f"there is no {what} {each!r}: the run has {', '.join(map(str, known))}")
+    for value in given:
+        if value not in known:
+            raise InputError(f"there is no {what} {value!r}: the run has {', '.join(map(str, known))}")
 
 
-def _label(values: np.ndarray, name: str, steps: list[int], components: list[str]) -> xr.DataArray:
+def _label(
+    values: Float[np.ndarray, "step component *feature"], name: str, steps: list[int], components: list[str]
+) -> xr.DataArray:
     axes = [steps, components, *map(np.arange, values.shape[2:])]
     return xr.DataArray(values, coords=list(zip(_EDGE, axes, strict=False)), name=name)
 
 
 def open_run(folder: Path | str) -> Run:
+    """Open a run folder to read its results."""
     return Run(folder)

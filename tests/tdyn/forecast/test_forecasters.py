@@ -73,7 +73,7 @@ def test_each_model_gains_from_what_it_sees_on_edges_with_trends(horizon):
     strength = strengths(0.2 * noise(1, seed=1) + 0.05 * noise(10))
     forecaster = Forecaster(history_of(strength[:-horizon]))
     plan = plan_for(forecaster.history, horizon, horizon=horizon)
-    score = {name: brier(each, strength[-1]) for name, each in forecaster.baselines(plan).items()}
+    score = {name: brier(forecast, strength[-1]) for name, forecast in forecaster.baselines(plan).items()}
     assert brier(forecaster.default(plan), strength[-1]) < 0.75 * score["last_strength"]
     assert 1.1 * score["last_strength"] < score["markov"] < 0.5 * score["base_rate"]
 
@@ -112,32 +112,32 @@ def test_a_domain_that_arrives_unsettles_its_own_features_most():
     assert [changes_mix(forecaster.history, plan) for plan in (same, new)] == [False, True]
 
 
-def test_more_of_a_known_domain_stirs_its_features_and_less_calms_them():
+def test_more_of_a_known_domain_moves_its_features_more_and_less_moves_them_less():
     history = history_of(strengths(0.1 * noise(8)), [[0.5, 0.5]] * 8)
-    same, tilted = (
-        sum(VolatilityModel(history).coming(plan_for(history, mix=mix))) for mix in ([0.5, 0.5], [0.8, 0.2])
-    )
+    model = VolatilityModel(history)
+    same, tilted = (model.coming(plan_for(history, mix=mix)).total for mix in ([0.5, 0.5], [0.8, 0.2]))
     assert tilted[0] > same[0] == same[-1] > tilted[-1]
 
 
 def test_a_change_of_mix_counts_when_the_probe_has_no_domains():
     history = history_of(strengths(0.1 * noise(8)), [[1, 0]] * 8)
-    base_variance, mix_change_variance = VolatilityModel(
-        replace(history, domain_shares=0 * history.domain_shares)
-    ).coming(plan_for(history, mix=[0, 1]))
-    assert mix_change_variance.min() == mix_change_variance.max() > base_variance.max()
+    model = VolatilityModel(replace(history, domain_shares=0 * history.domain_shares))
+    variance = model.coming(plan_for(history, mix=[0, 1]))
+    assert variance.mix_change.min() == variance.mix_change.max() > variance.base.max()
 
 
-def test_the_pace_learns_how_hard_a_change_of_mix_hits_and_does_not_expect_it_again():
-    expected, mixes = {}, [[1, 0]] * 3 + [[0.8, 0.2]] * 2 + [[1, 0]] * 2 + [[0.8, 0.2]]
+def test_the_volatility_model_learns_how_hard_a_change_of_mix_hits_and_does_not_expect_it_again():
+    def coming_size(history):
+        return np.sqrt(VolatilityModel(history).coming(plan_for(history, mix=[0.8, 0.2])).total)
+
+    mixes = [[1, 0]] * 3 + [[0.8, 0.2]] * 2 + [[1, 0]] * 2 + [[0.8, 0.2]]
+    expected = {}
     for size in 0.2, 1.0:
         changes = 0.1 * noise(8)
         changes[[3, 7], :, 250:] *= size / 0.1
         before, after = (history_of(strengths(changes)[:count], mixes[:count]) for count in (7, 8))
-        expected[size] = np.sqrt(sum(VolatilityModel(before).coming(plan_for(before, mix=[0.8, 0.2]))))[-1]
-        assert np.sqrt(sum(VolatilityModel(after).coming(plan_for(after, mix=[0.8, 0.2])))) == pytest.approx(
-            0.08, abs=0.025
-        )
+        expected[size] = coming_size(before)[-1]
+        assert coming_size(after) == pytest.approx(0.08, abs=0.025)
     assert expected[1.0] > 1.7 * expected[0.2]
 
 
@@ -170,5 +170,5 @@ def test_a_pilot_teaches_what_a_short_history_cannot():
 
 def test_a_forecast_does_not_depend_on_how_much_older_history_was_measured():
     history = history_of(strengths(0.3 * noise(14)))
-    made = [Forecaster(each).default(plan_for(history)) for each in (history, history.latest(10))]
+    made = [Forecaster(measured).default(plan_for(history)) for measured in (history, history.latest(10))]
     np.testing.assert_array_equal(*made)

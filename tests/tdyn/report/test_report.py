@@ -22,7 +22,8 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def opened(folder):
     """It must raise no error, and ask for nothing."""
     with sync_playwright() as playwright:
-        page, faults = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True), []
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True)
+        faults = []
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
         page.on(
@@ -42,13 +43,13 @@ def draw_everything(page):
 
 def listed(page, count):
     expect(page.locator("#list li")).to_have_count(count)
-    return [int(each) for each in page.locator("#list b").all_text_contents()]
+    return [int(label) for label in page.locator("#list b").all_text_contents()]
 
 
 def test_every_finding_leads_to_its_evidence(finished):
     summary = json.loads((finished.folder / "summary.json").read_text())
     assert any(
-        each.startswith("sums joins the training mix after step 60. From step 60") for each in summary["findings"][:4]
+        text.startswith("sums joins the training mix after step 60. From step 60") for text in summary["findings"][:4]
     )
     with opened(finished.folder) as page:
         assert page.locator("#leading li").count() == summary["leading_findings"] >= 5
@@ -64,15 +65,16 @@ def test_the_grid_follows_the_slider_and_lists_a_components_features(finished):
             page.locator("#step").fill(str(at))
             expect(page.locator("#grid button")).to_have_text([str(n) for n in finished.mask[at].sum("feature").values])
         page.locator("#grid button[title='L1.H0']").click()
-        held, strength = (each.sel(step=90, component="L1.H0").values for each in (finished.mask, finished.strength))
-        found = listed(page, int(held.sum()))
-        assert sorted(found) == list(np.flatnonzero(held))
-        assert found[0] == strength.argmax()
+        held, strength = (array.sel(step=90, component="L1.H0").values for array in (finished.mask, finished.strength))
+        features = listed(page, int(held.sum()))
+        assert sorted(features) == list(np.flatnonzero(held))
+        assert features[0] == strength.argmax()
 
 
 def test_features_are_searched_filtered_and_shown(finished):
-    exact = [each.query("verdict == 'used'")["feature"] for each in (finished.effects, finished.feature_effects)]
-    used, spreading = sorted({*exact[0], *exact[1]}), sorted(set(finished.events.query("kind == 'spread'")["feature"]))
+    exact = [table.query("verdict == 'used'")["feature"] for table in (finished.effects, finished.feature_effects)]
+    used = sorted({*exact[0], *exact[1]})
+    spreading = sorted(set(finished.events.query("kind == 'spread'")["feature"]))
     with opened(finished.folder) as page:
         for control, value, wanted in (
             ("#verdict", "used", used),
@@ -91,16 +93,15 @@ def test_features_are_searched_filtered_and_shown(finished):
         promoted = finished.promoted[finished.promoted["feature"] == used[0]]["token"]
         assert page.locator("#promotes .token").all_text_contents() == list(promoted)
         draw_everything(page)
-        drawn, wanted = (
-            page.evaluate("document.getElementById('feature-strength').data[0]"),
-            plots.feature_strength(finished, used[0]).data[0],
-        )
+        drawn = page.evaluate("document.getElementById('feature-strength').data[0]")
+        wanted = plots.feature_strength(finished, used[0]).data[0]
         np.testing.assert_allclose(drawn["z"], wanted.z, atol=0.25)
         assert drawn["text"] == wanted.text.tolist()
 
 
 def test_probe_text_stays_text(series, tmp_path):
-    probe, attack = series / "probe.jsonl", "</script><img/src=x>"
+    probe = series / "probe.jsonl"
+    attack = "</script><img/src=x>"
     text = probe.read_text().replace(" = ", f" {attack} ").replace('"facts"', json.dumps("=" + attack))
     probe.write_text(text)
     with opened(pipeline(series, tmp_path / "out").run().folder) as page:

@@ -14,7 +14,9 @@ from tests.conftest import pipeline
 
 def read_records(path):
     """An offline run is a LevelDB-style log: 32 KiB blocks of fragments, each with a 7-byte header."""
-    data, at, pending = path.read_bytes(), 7, b""
+    data = path.read_bytes()
+    at = 7
+    pending = b""
     while at + 7 <= len(data):
         if -at % 32768 in range(1, 7):
             at += -at % 32768
@@ -50,8 +52,8 @@ def test_a_run_is_logged_offline_also_when_there_is_no_key(toy, out, mode, monke
 
 
 def history(records):
-    items = (record.history.item for record in records if record.HasField("history"))
-    return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in each} for each in items]
+    rows = (record.history.item for record in records if record.HasField("history"))
+    return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in row} for row in rows]
 
 
 def test_an_analysis_is_one_run_with_its_config_tables_and_report(toy, out, monkeypatch):
@@ -67,7 +69,7 @@ def test_an_analysis_is_one_run_with_its_config_tables_and_report(toy, out, monk
     records = list(read_records(log))
     config = {item.key: json.loads(item.value_json) for record in records for item in record.config.update}
     assert config["lineage"] == {"second_seed": False}
-    artifacts = {each.artifact.type: each.artifact for each in records if each.HasField("artifact")}
+    artifacts = {record.artifact.type: record.artifact for record in records if record.HasField("artifact")}
     assert {entry.path for entry in artifacts["report"].manifest.contents} == {"report.html", "summary.json"}
     tables = {
         path.name.split("_")[0]: json.loads(path.read_bytes()) for path in log.parent.glob("files/media/table/tables/*")

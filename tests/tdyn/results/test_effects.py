@@ -31,8 +31,8 @@ def test_the_timeline_brackets_the_start_of_use():
     effects = pd.DataFrame(rows, columns=["feature", "step", "verdict"]).assign(task="t", floor=0.002)
     effects["low"] = np.where(effects["verdict"] == "idle", 0, 0.1)
     jointly = effects[-1:].assign(verdict="used")
-    found = feature_timeline(mask, effects, jointly)[["present", "idle", "matters", "used"]].fillna(-1)
-    assert found.to_numpy().tolist() == [[10, 10, 20, 30], [0, 0, -1, 10], [-1] * 4]
+    timeline = feature_timeline(mask, effects, jointly)[["present", "idle", "matters", "used"]].fillna(-1)
+    assert timeline.to_numpy().tolist() == [[10, 10, 20, 30], [0, 0, -1, 10], [-1] * 4]
 
 
 @pytest.mark.parametrize(("after", "kind"), [(0.11, "split"), (0.4, "split"), (1.0, "undecided")])

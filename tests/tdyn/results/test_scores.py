@@ -9,17 +9,20 @@ from tdyn import InputError, brier_skill, score_predictions
 def predictions(seed=0, cutoffs=12, features=40, shared=0.0):
     """The default model knows each chance, but for a shift that a whole cutoff shares."""
     rng = np.random.default_rng(seed)
-    rows = pd.MultiIndex.from_product([range(cutoffs), range(features), range(4)], names=["cutoff", "feature", "c"])
+    rows = pd.MultiIndex.from_product(
+        [range(cutoffs), range(features), range(4)], names=["cutoff", "feature", "component"]
+    )
     rows = rows.to_frame(index=False).assign(horizon=1, markov=0.5)
     chance = rng.uniform(0.05, 0.95, len(rows)).round(2)
     outcome = rng.random(len(rows)) < chance + shared * rng.standard_normal(cutoffs)[rows["cutoff"]]
-    return rows.assign(probability=chance, last_strength=0.25 + chance / 2, outcome=outcome, was=rows["c"] < 2)
+    return rows.assign(probability=chance, last_strength=0.25 + chance / 2, outcome=outcome, was=rows["component"] < 2)
 
 
 def test_scores_agree_with_scikit_learn():
     rows = predictions()
     score = score_predictions(rows).set_index("model").loc["default"]
-    on, off, brier = rows[~rows["was"]], rows[rows["was"]], brier_score_loss(rows["outcome"], rows["probability"])
+    on, off = rows[~rows["was"]], rows[rows["was"]]
+    brier = brier_score_loss(rows["outcome"], rows["probability"])
     expected = {
         "brier": brier,
         "skill_over_markov": 1 - brier / 0.25,
@@ -41,8 +44,8 @@ def test_calibration_error_uses_twenty_bins_of_equal_count():
 
 def test_intervals_cover_the_truth_when_a_cutoffs_edges_err_together():
     truth = brier_skill(predictions(99, cutoffs=4000, features=5, shared=0.15), "default", "markov")["skill"]
-    found = [brier_skill(predictions(seed, 20, shared=0.15), "default", "markov") for seed in range(60)]
-    assert np.mean([each["skill_low"] < truth < each["skill_high"] for each in found]) >= 0.9
+    skills = [brier_skill(predictions(seed, 20, shared=0.15), "default", "markov") for seed in range(60)]
+    assert np.mean([skill["skill_low"] < truth < skill["skill_high"] for skill in skills]) >= 0.9
 
 
 def test_with_no_switch_there_is_no_average_precision():
