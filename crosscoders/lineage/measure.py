@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from jaxtyping import Bool, Float, Int, Integer
 from scipy.sparse import csr_array
 from torch import Tensor
 
@@ -20,56 +21,72 @@ from crosscoders.strength.measure import StrengthMeter
 from crosscoders.tensors import cut_spans, reciprocal
 
 ALIKE, APART = 0.9, 0.8
-"""Cosines between two features' directions, taken over all components together."""
-_NESTED_SHARE, _NESTED_SIZES = 0.8, (0.05, 0.8)
+"""Two directions, over all components together, are alike or apart at these cosines. The gap keeps out noise."""
+_NESTED_SHARE = 0.8
+"""A feature is part of another that fires on this share of its tokens. It is below 1 because a fitted code errs."""
+_NESTED_SIZES = (0.05, 0.8)
+"""A part fires this often, relative to its parent. Any rare feature lies in a dense one, and an equal is no part."""
 _PAIRS_AT_ONCE = 1024
+"""This bounds the memory of comparing pairs."""
+_QUARTERS = 4
+"""Each half of the documents needs two disjoint estimates of a direction, whose product leaves out the noise."""
 
 
 @dataclass(frozen=True)
 class Pairs:
     """Pairs of features, and their geometry in the scaled space at each step."""
 
-    members: Tensor
-    """[pair, 2]"""
-    cosine: Tensor
-    """[step, half, pair], corrected for noise."""
-    lengths: Tensor
-    """[step, pair, 2]: of each member's mean write, ā·v."""
+    members: Int[Tensor, "pair 2"]
+    cosine: Float[Tensor, "step half pair"]
+    """It is corrected for noise."""
+    lengths: Float[Tensor, "step pair 2"]
+    """The length of each member's mean write, ā·v."""
 
     def summed_write(self, step: int, pair: int) -> float:
+        """Return the length of the sum of the two members' mean writes."""
         first, second = self.lengths[step, pair]
-        return float(
-            (first**2 + second**2 + 2 * first * second * self.cosine[step, :, pair].mean()).clamp_min(0) ** 0.5
-        )
+        cosine = self.cosine[step, :, pair].mean()
+        return float((first**2 + second**2 + 2 * first * second * cosine).clamp_min(0) ** 0.5)
 
 
 @dataclass(frozen=True)
 class Traces:
+    """All the measurements from which events are named."""
+
     strength: Strength
-    """[step, component, feature]"""
-    energy: Tensor
-    """[step, component, feature]: Σ‖r‖² where the feature fires, in the checkpoint's own units."""
-    readable: Tensor
-    """[step, half, feature]"""
+    """It is stacked over the steps."""
+    energy: Float[Tensor, "step component feature"]
+    """Σ‖r‖² where the feature fires, in the checkpoint's own units."""
+    readable: Float[Tensor, "step half feature"]
+    """The share of the feature's variance that the activations give. See `Readability`."""
     knows_tokens: bool
     """Whether `readable` leaves out what token identity gives."""
     parallel: Pairs
-    """Those that are alike at some step."""
+    """The pairs whose directions are alike, or nearly so, at some step."""
     nested: Pairs
-    """A feature, and another that nearly always fires when it does."""
-    gram: Tensor
-    """[feature, feature]: centred AᵀA."""
-    mean: Tensor
-    """[feature]: ā."""
+    """Each pair is a feature, and another that nearly always fires when it does."""
+    gram: Float[Tensor, "feature feature"]
+    """The centred AᵀA."""
+    mean: Float[Tensor, " feature"]
+    """The code's mean, ā."""
 
 
 def measure_traces(
-    meter: StrengthMeter, series_stats: Sequence[ActivationStats], tokens: Tensor | None, floor: float
+    meter: StrengthMeter,
+    series_stats: Sequence[ActivationStats],
+    tokens: Integer[Tensor, " token"] | None,
+    floor: float,
 ) -> Traces:
-    """Features with no edge as strong as `floor` are not compared with others."""
-    code, latent_moments, workspace = meter.code, meter.latent_moments, meter.workspace
+    """Read each checkpoint once, and measure strengths, readability and the geometry of related pairs.
+
+    `tokens` gives each token's type, where it is known. At each step, parallel pairs are sought only among the features
+    that have an edge as strong as `floor`.
+    """
+    code = meter.code
+    latent_moments = meter.latent_moments
+    workspace = meter.workspace
     readability = Readability(latent_moments, code.values, code.folds, tokens, workspace)
-    quarters = workspace.zeros(len(series_stats), 4, latent_moments.features, meter.source.layout.width)
+    series_writes = workspace.zeros(len(series_stats), _QUARTERS, latent_moments.features, meter.source.layout.width)
     strengths, energies, readable, alike = [], [], [], []
     for step in workspace.progress(range(len(series_stats)), "Tracing features"):
         measured = meter.measure(step, series_stats[step], readability.watch)
@@ -77,7 +94,8 @@ def measure_traces(
         strengths.append(measured.strength)
         energies.append((moments.firing_energy[:FOLDS].sum(0) * moments.scale.square()).T.cpu())
         readable.append(readability.measure(moments, series_stats[step].mean))
-        quarters[step] = writes = meter.regression.solve_by_parts(moments.cross, 4).mul_(latent_moments.mean[:, None])
+        writes = meter.regression.solve_by_parts(moments.cross, _QUARTERS).mul_(latent_moments.mean[:, None])
+        series_writes[step] = writes
         alike.append(_find_alike(writes, (measured.strength.value >= floor).any(0).to(writes.device)))
         del measured, moments, writes  # or two checkpoints' sums would be held at once
     return Traces(
@@ -85,34 +103,41 @@ def measure_traces(
         energy=torch.stack(energies),
         readable=torch.stack(readable),
         knows_tokens=tokens is not None,
-        parallel=_follow(torch.cat(alike).unique(dim=0), quarters, workspace.device),
-        nested=_follow(_find_nested(code), quarters, workspace.device),
+        parallel=_measure_pairs(torch.cat(alike).unique(dim=0), series_writes, workspace.device),
+        nested=_measure_pairs(_find_nested(code), series_writes, workspace.device),
         gram=latent_moments.gram[:FOLDS].sum(0).cpu(),
         mean=latent_moments.mean.cpu(),
     )
 
 
-def _find_alike(quarters: Tensor, held: Tensor) -> Tensor:
-    """[pair, 2]. Products of estimates from disjoint documents leave out the noise."""
-    first, second = quarters[:2].sum(0), quarters[2:].sum(0)
-    inverse = (reciprocal(torch.linalg.vecdot(first, second)).sqrt() * held)[:, None]
-    products = (first * inverse) @ (second * inverse).T
-    return (products + products.T >= ALIKE + APART).triu_(1).nonzero().cpu()
+def _find_alike(
+    writes: Float[Tensor, "quarter feature width"], compared: Bool[Tensor, " feature"]
+) -> Int[Tensor, "pair 2"]:
+    """Find the pairs whose cosine is nearer to ALIKE than to APART, by products of estimates from disjoint halves."""
+    first, second = writes[:2].sum(0), writes[2:].sum(0)
+    inverse_length = (reciprocal(torch.linalg.vecdot(first, second)).sqrt() * compared)[:, None]
+    cosines = (first * inverse_length) @ (second * inverse_length).T
+    return (cosines + cosines.T >= ALIKE + APART).triu_(1).nonzero().cpu()
 
 
-def _find_nested(code: Latents) -> Tensor:
+def _find_nested(code: Latents) -> Int[Tensor, "pair 2"]:
+    """Find the pairs (child, parent) in which the parent fires on nearly all of the child's tokens."""
     firing = csr_array(code.values[is_training(code.folds).numpy()] > 0, dtype=np.float32)
-    together, counts = (firing.T @ firing).tocoo(), firing.sum(axis=0)
+    together = (firing.T @ firing).tocoo()
+    counts = firing.sum(axis=0)
     child, parent = together.coords
     size = counts[child] / counts[parent]
-    nested = (together.data >= _NESTED_SHARE * counts[child]) & (size >= _NESTED_SIZES[0]) & (size <= _NESTED_SIZES[1])
+    smallest, largest = _NESTED_SIZES
+    nested = (together.data >= _NESTED_SHARE * counts[child]) & (size >= smallest) & (size <= largest)
     return torch.from_numpy(np.stack([child[nested], parent[nested]], 1)).long()
 
 
-def _follow(members: Tensor, quarters: Tensor, device: torch.device) -> Pairs:
-    """From each step's [quarter, feature, width] mean writes."""
-    products = torch.zeros(len(quarters), 2, len(members), 2, 2)
-    for step, writes in enumerate(quarters):
+def _measure_pairs(
+    members: Int[Tensor, "pair 2"], series_writes: Float[Tensor, "step quarter feature width"], device: torch.device
+) -> Pairs:
+    """Measure each pair at each step. In each half, one quarter's mean writes are multiplied by the other's."""
+    products = torch.zeros(len(series_writes), 2, len(members), 2, 2)  # [step, half, pair, member, member]
+    for step, writes in enumerate(series_writes):
         for span in cut_spans(len(members), _PAIRS_AT_ONCE):
             chosen = writes[:, members[span].to(writes.device)].to(device)
             products[step, :, span] = (chosen[::2] @ chosen[1::2].mT).cpu()

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from jaxtyping import Float, Real
 from torch import Tensor
 
 from crosscoders.data.layout import Layout
@@ -11,18 +12,28 @@ from crosscoders.presence.likelihood import StrengthDensity
 from crosscoders.priors import Family, MaskModel, learn_prior
 
 _FEATURES_FOR_PRIOR = 128
+"""Each family's prior is learned from this many features, which trades the noise of its few numbers against time."""
 
 
 class PriorForecaster:
-    """`value` and `error` are [step, component, feature] strengths in units of the threshold.
+    """Forecasts presence from the chains alone, under any family of priors.
 
-    `clock` is the training done by each step, and `exposure` is as in `Setting`.
+    `value` and `error` are the strengths so far and their standard errors, in units of the threshold. `clock` is the
+    training done by each step, and `exposure` is as in `Setting`.
     """
 
     def __init__(
-        self, value: Tensor, error: Tensor, layout: Layout, clock: Tensor, exposure: Tensor, seed: int
+        self,
+        value: Float[Tensor, "step component feature"],
+        error: Float[Tensor, "step component feature"],
+        layout: Layout,
+        clock: Real[Tensor, " step"],
+        exposure: Float[Tensor, "interval feature"],
+        seed: int,
     ) -> None:
-        generator, self._shape, self._clock = torch.Generator().manual_seed(seed), value.shape[1:], clock
+        generator = torch.Generator().manual_seed(seed)
+        self._shape = value.shape[1:]
+        self._clock = clock
         self._live = live_features(value, error, generator)
         value, error = value[..., self._live], error[..., self._live]
         self._evidence = StrengthDensity.fit(value, error, generator).evidence(value, error).log_ratio
@@ -32,17 +43,27 @@ class PriorForecaster:
         self._setting = warped(layout, clock, self._warp, exposure[:, self._live])
         self._models: dict[Family, MaskModel] = {}
 
-    def presence(self, family: Family, clock: float, exposure: Tensor) -> Tensor:
-        """[component, feature], once `clock` of training has been done in all, with this [feature] exposure."""
+    def presence(
+        self, family: Family, clock: float, exposure: Float[Tensor, " feature"]
+    ) -> Float[Tensor, "component feature"]:
+        """Forecast presence once `clock` of training has been done in all. `exposure` is that of the interval."""
         if self._clock[-1] == self._clock[0]:
             family = replace(family, dynamics="refresh")  # the only one that does not drift before it has learned
+        model = self._model(family)
+        probability = self._evidence.new_zeros(self._shape)
+        probability[:, self._live] = model.predict(self._evidence, self._interval_until(clock), exposure[self._live])
+        return probability
+
+    def _model(self, family: Family) -> MaskModel:
         if family not in self._models:
-            start, few = family.guess(self._setting.layout, len(self._live)), slice(_FEATURES_FOR_PRIOR)
-            self._models[family] = MaskModel(learn_prior(start, self._setting.of(few), self._sample)[0], self._setting)
+            start = family.guess(self._setting.layout, len(self._live))
+            prior, _ = learn_prior(start, self._setting.of(slice(_FEATURES_FOR_PRIOR)), self._sample)
+            self._models[family] = MaskModel(prior, self._setting)
+        return self._models[family]
+
+    def _interval_until(self, clock: float) -> float:
+        """Measure the warped training after the last checkpoint, in units of the past's mean interval."""
         first, last = (self._clock[[0, -1]] ** self._warp).tolist()
         interval = max(clock**self._warp - last, 0.0)
         # With no interval in the past to measure it by, any counts as a usual one.
-        interval = interval * (len(self._clock) - 1) / (last - first) if last > first else float(interval > 0)
-        probability = self._evidence.new_zeros(self._shape)
-        probability[:, self._live] = self._models[family].predict(self._evidence, interval, exposure[self._live])
-        return probability
+        return interval * (len(self._clock) - 1) / (last - first) if last > first else float(interval > 0)

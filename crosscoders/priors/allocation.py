@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from jaxtyping import Bool, Float
 from scipy.special import betainc, gammaincc, gammaincinv, gammaln
 from scipy.stats import poisson
 
@@ -14,6 +15,7 @@ from crosscoders.errors import InputError
 Bounds = dict[str, tuple[float, float]]
 """The fields that are learned, and the limits of each."""
 _CUTS = 200
+"""Stick-breaking is averaged over this many quantiles of the first prevalence left out. More cost only time."""
 
 
 def require_positive(**values: float) -> None:
@@ -35,25 +37,25 @@ class Allocation(ABC):
         require_positive(**vars(self))
 
     @abstractmethod
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
-        """[feature] prevalences."""
+    def sample(self, rng: np.random.Generator) -> Float[np.ndarray, " feature"]:
+        """Draw each feature's prevalence π_k."""
 
     @abstractmethod
-    def cdf(self, prevalence: np.ndarray) -> np.ndarray:
-        """Of a feature picked at random."""
+    def cdf(self, prevalence: Float[np.ndarray, " prevalence"]) -> Float[np.ndarray, " prevalence"]:
+        """Return the probability that a feature picked at random has at most each prevalence."""
 
-    def independent_cdfs(self, prevalence: np.ndarray) -> np.ndarray:
-        """[case, prevalence]: equally likely cases, in each of which the shuffled features are independent."""
+    def independent_cdfs(self, prevalence: Float[np.ndarray, " prevalence"]) -> Float[np.ndarray, "case prevalence"]:
+        """Split `cdf` into equally likely cases, in each of which the shuffled features are independent."""
         return self.cdf(prevalence)[None]
 
-    def untruncated(self, ends: np.ndarray, values: np.ndarray) -> float:
-        """The expected sum of π · f(π) over the whole buffet, from f in the bins between these prevalences."""
+    def untruncated(self, ends: Float[np.ndarray, " end"], values: Float[np.ndarray, " bin"]) -> float:
+        """Return the expected sum of π · f(π) over the whole buffet, from f in the bins between these prevalences."""
         return self.mass * float(np.diff(ends) @ values)
 
 
 @dataclass(frozen=True)
 class Finite(Allocation):
-    """π_k ~ Beta(mass · b / features, b)"""
+    """The prevalences are independent, with π_k ~ Beta(a, b) and a = mass · b / features."""
 
     b: float = 1.0
     name = "finite"
@@ -63,19 +65,19 @@ class Finite(Allocation):
     def a(self) -> float:
         return self.mass * self.b / self.features
 
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, rng: np.random.Generator) -> Float[np.ndarray, " feature"]:
         return rng.beta(self.a, self.b, self.features)
 
-    def cdf(self, prevalence: np.ndarray) -> np.ndarray:
+    def cdf(self, prevalence: Float[np.ndarray, " prevalence"]) -> Float[np.ndarray, " prevalence"]:
         return betainc(self.a, self.b, prevalence)
 
-    def untruncated(self, ends: np.ndarray, values: np.ndarray) -> float:
+    def untruncated(self, ends: Float[np.ndarray, " end"], values: Float[np.ndarray, " bin"]) -> float:
         return super().untruncated(betainc(1, self.b, ends), values)
 
 
 @dataclass(frozen=True)
 class OneParameter(Finite):
-    """With b left at 1."""
+    """The finite allocation in which b is not learned, so that by default π_k ~ Beta(mass / features, 1)."""
 
     name = "one-parameter"
     LEARNED: ClassVar[Bounds] = Allocation.LEARNED
@@ -90,16 +92,16 @@ class StickBreaking(Allocation):
 
     name = "stick-breaking"
 
-    def sample(self, rng: np.random.Generator) -> np.ndarray:
+    def sample(self, rng: np.random.Generator) -> Float[np.ndarray, " feature"]:
         return rng.beta(self.mass, 1, self.features).cumprod()
 
-    def cdf(self, prevalence: np.ndarray) -> np.ndarray:
-        count, arrivals = self.features, -self.mass * np.log(prevalence.clip(1e-300))
-        return (gammaincc(count + 1, arrivals) - arrivals / count * gammaincc(count, arrivals)).clip(0, 1) * (
-            prevalence > 0
-        )
+    def cdf(self, prevalence: Float[np.ndarray, " prevalence"]) -> Float[np.ndarray, " prevalence"]:
+        count = self.features
+        arrivals = -self.mass * np.log(prevalence.clip(1e-300))
+        below = gammaincc(count + 1, arrivals) - arrivals / count * gammaincc(count, arrivals)
+        return below.clip(0, 1) * (prevalence > 0)
 
-    def independent_cdfs(self, prevalence: np.ndarray) -> np.ndarray:
+    def independent_cdfs(self, prevalence: Float[np.ndarray, " prevalence"]) -> Float[np.ndarray, "case prevalence"]:
         cuts = gammaincinv(self.features + 1, (np.arange(_CUTS) + 0.5) / _CUTS) / self.mass
         return (1 + np.log(prevalence.clip(1e-300)) / cuts[:, None]).clip(0) * (prevalence > 0)
 
@@ -113,8 +115,8 @@ class IndianBuffet:
     def __post_init__(self) -> None:
         require_positive(mass=self.mass)
 
-    def sample(self, components: int, rng: np.random.Generator) -> np.ndarray:
-        """[component, feature]: each takes a feature as often as those before it did, and then some new ones."""
+    def sample(self, components: int, rng: np.random.Generator) -> Bool[np.ndarray, "component feature"]:
+        """Draw a mask. Each component takes a feature as often as those before it did, and then some new ones."""
         mask = np.zeros((components, 0), bool)
         for index in range(components):
             mask[index] = rng.random(mask.shape[1]) < mask.sum(0) / (index + 1)
@@ -124,15 +126,18 @@ class IndianBuffet:
         return mask
 
     def occupied(self, components: int) -> float:
+        """Return the expected number of features that some component holds."""
         return self.mass * float((1 / np.arange(1, components + 1)).sum())
 
     def more_than(self, features: int, components: int) -> float:
-        """The probability that more features than this are occupied."""
+        """Return the probability that more features than this are occupied."""
         return float(poisson.sf(features, self.occupied(components)))
 
-    def log_probability(self, mask: np.ndarray) -> float:
-        """Of the mask's columns in any order."""
-        columns, count = mask.T[mask.any(0)], len(mask)
-        held, copies = columns.sum(1), np.array(list(Counter(map(bytes, columns)).values()))
-        each = np.log(self.mass) + gammaln(held) + gammaln(count - held + 1) - gammaln(count + 1)
-        return float(each.sum() - gammaln(copies + 1).sum() - self.occupied(count))
+    def log_probability(self, mask: Bool[np.ndarray, "component feature"]) -> float:
+        """Return the log probability of drawing the mask's occupied columns, in any order."""
+        components = len(mask)
+        columns = mask.T[mask.any(0)]
+        holders = columns.sum(1)
+        copies = np.array(list(Counter(map(bytes, columns)).values()))
+        by_column = np.log(self.mass) + gammaln(holders) + gammaln(components - holders + 1) - gammaln(components + 1)
+        return float(by_column.sum() - gammaln(copies + 1).sum() - self.occupied(components))

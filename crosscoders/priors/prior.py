@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Bool, Float, Int, Real, Shaped
 from scipy.special import betainc, expit, gammaln, logsumexp
 from torch import Tensor
 
@@ -17,30 +18,36 @@ from crosscoders.errors import InputError
 from crosscoders.priors.allocation import Allocation, Finite, OneParameter, StickBreaking, require_positive
 from crosscoders.priors.dynamics import DependentBuffet, Dynamics, MarkovBuffet, Refresh, Setting, Sticky
 
-ALLOCATIONS = {each.name: each for each in (Finite, OneParameter, StickBreaking)}
-DYNAMICS: dict[str, type[Dynamics]] = {each.name: each for each in (Refresh, MarkovBuffet, DependentBuffet, Sticky)}
+ALLOCATIONS = {allocation.name: allocation for allocation in (Finite, OneParameter, StickBreaking)}
+DYNAMICS: dict[str, type[Dynamics]] = {
+    dynamics.name: dynamics for dynamics in (Refresh, MarkovBuffet, DependentBuffet, Sticky)
+}
 _FINE_LOGITS = np.linspace(-20, 20, 2001)
-_SUMMARY_LOGITS = np.linspace(-20, 12, 161)
-_SUMMARY_SCORES = np.linspace(-4, 4, 33)
+"""Counts and the probabilities of masks are summed over these prevalences. No chain is run, so many cost little."""
+_SUMMARY_LOGITS, _SUMMARY_SCORES = np.linspace(-20, 12, 161), np.linspace(-4, 4, 33)
+"""`long_run` sums over these prevalences and rates. They are fewer, because the hierarchy needs pairs of them."""
+_FIRST_CONCENTRATION = 5.0
+"""Learning starts from this c, which is the middle of its bounds on a log scale."""
 
 
-def bin_ends(logits: np.ndarray) -> np.ndarray:
-    """Of the bins of prevalence about a grid."""
+def bin_ends(logits: Float[np.ndarray, " prevalence"]) -> Float[np.ndarray, " prevalence+1"]:
+    """Return the prevalences that part the bins about a grid of logits, from 0 to 1."""
     return np.r_[0, expit((logits[1:] + logits[:-1]) / 2), 1]
 
 
-def groups_of(layout: Layout) -> tuple[list[str], np.ndarray]:
-    """Each (layer, kind) group's kind, and each component's group."""
-    groups = sorted({(component.layer, component.kind) for component in layout.components})
-    return [kind for _, kind in groups], np.array([groups.index((c.layer, c.kind)) for c in layout.components])
+def groups_of(layout: Layout) -> tuple[list[str], Int[np.ndarray, " component"]]:
+    """Return each (layer, kind) group's kind, and each component's group."""
+    keys = [(component.layer, component.kind) for component in layout.components]
+    groups = sorted(set(keys))
+    return [kind for _, kind in groups], np.array([groups.index(key) for key in keys])
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Expected at the first step."""
+    """The numbers of features that a prior expects at the first step."""
 
     occupied: float
-    """Features that some component holds."""
+    """How many are held by some component."""
     per_component: float
     dropped: float
     """How many more would be occupied without the truncation."""
@@ -48,65 +55,73 @@ class Counts:
 
 @dataclass(frozen=True)
 class Prior:
+    """A distribution over masks. By default it is flat, and its edges follow the refresh chain."""
+
     allocation: Allocation
     concentration: Mapping[str, float] | None = None
     """c for each kind of component. None is the flat prior, in which π_gk = π_k."""
     dynamics: Dynamics = field(default_factory=Refresh)
 
     def __post_init__(self) -> None:
-        require_positive(**{f"the concentration of {kind}": c for kind, c in (self.concentration or {}).items()})
+        for kind, concentration in (self.concentration or {}).items():
+            require_positive(**{f"the concentration of {kind}": concentration})
 
-    def _concentrations(self, kinds: list[str]) -> np.ndarray:
+    def _concentrations(self, kinds: list[str]) -> Real[np.ndarray, "group 1"]:
         assert self.concentration is not None
         if missing := set(kinds) - set(self.concentration):
             raise InputError(f"the prior has no concentration for the kind {missing.pop()!r}")
         return np.array([self.concentration[kind] for kind in kinds])[:, None]
 
-    def links(self, kinds: list[str], logits: np.ndarray) -> np.ndarray:
-        """[group, π_k, π_gk]: P(π_gk | π_k) on a grid."""
+    def links(
+        self, kinds: list[str], logits: Float[np.ndarray, " prevalence"]
+    ) -> Float[np.ndarray, "group prevalence prevalence"]:
+        """Return P(π_gk | π_k) on a grid, with a row for each π_k, for groups of these kinds."""
         if self.concentration is None:
             return np.stack([np.eye(len(logits))] * len(kinds))
-        c, shared = self._concentrations(kinds)[..., None], expit(logits)[:, None]
-        return np.diff(betainc(c * shared, c * (1 - shared), bin_ends(logits))).clip(1e-12)
+        concentration = self._concentrations(kinds)[..., None]
+        shared = expit(logits)[:, None]
+        return np.diff(betainc(concentration * shared, concentration * (1 - shared), bin_ends(logits))).clip(1e-12)
 
-    def sample_prevalences(self, layout: Layout, rng: np.random.Generator) -> np.ndarray:
-        """[component, feature]: each one's group's π_gk."""
-        (kinds, group_of), shared = groups_of(layout), self.allocation.sample(rng).clip(1e-300, 1 - 1e-15)
+    def sample_prevalences(self, layout: Layout, rng: np.random.Generator) -> Float[np.ndarray, "component feature"]:
+        """Draw π_gk, and give each component that of its group."""
+        kinds, group_of = groups_of(layout)
+        shared = self.allocation.sample(rng).clip(1e-300, 1 - 1e-15)
         if self.concentration is None:
             return np.tile(shared, (len(group_of), 1))
-        c = self._concentrations(kinds)
-        return rng.beta(c * shared, c * (1 - shared))[group_of]
+        concentration = self._concentrations(kinds)
+        return rng.beta(concentration * shared, concentration * (1 - shared))[group_of]
 
-    def sample(self, setting: Setting, rng: np.random.Generator) -> Tensor:
-        """A [step, component, feature] mask."""
+    def sample(self, setting: Setting, rng: np.random.Generator) -> Bool[Tensor, "step component feature"]:
+        """Draw a mask."""
         prevalence = self.sample_prevalences(setting.layout, rng)
         rate = np.exp(self.dynamics.log_rate(rng.standard_normal(self.allocation.features)))
         return self.dynamics.sample(setting, torch.from_numpy(prevalence), torch.from_numpy(rate), rng)
 
-    def log_probability(self, mask: np.ndarray, layout: Layout) -> float:
-        """Of a first step's [component, feature] mask, with its features in random order."""
+    def log_probability(self, mask: Shaped[np.ndarray, "component feature"], layout: Layout) -> float:
+        """Return the log probability of a first step's mask, with the features in random order."""
         if mask.shape != (shape := (len(layout.components), self.allocation.features)):
             raise InputError(f"the mask must be [component, feature], {shape}; got {mask.shape}")
         columns, counts = np.unique(np.asarray(mask, bool).T, axis=0, return_counts=True)
-        likelihood = np.array([self._log_column(column, layout) for column in columns])
-        peaks, masses = (
-            likelihood.max(1, keepdims=True),
-            np.diff(self.allocation.independent_cdfs(bin_ends(_FINE_LOGITS))),
-        )
-        by_case = counts @ (np.log((np.exp(likelihood - peaks) @ masses.T).clip(1e-300)) + peaks)
+        log_likelihood = np.array([self._log_column(column, layout) for column in columns])
+        peaks = log_likelihood.max(1, keepdims=True)
+        masses = np.diff(self.allocation.independent_cdfs(bin_ends(_FINE_LOGITS)))
+        by_case = counts @ (np.log((np.exp(log_likelihood - peaks) @ masses.T).clip(1e-300)) + peaks)
         return float(logsumexp(by_case) - np.log(len(by_case)))
 
-    def _log_column(self, column: np.ndarray, layout: Layout) -> np.ndarray:
-        """log P(one feature's [component] mask | π_k), on the fine grid."""
-        (kinds, group_of), on, off = groups_of(layout), expit(_FINE_LOGITS), expit(-_FINE_LOGITS)
-        held, lacking = (np.bincount(group_of, each)[:, None] for each in (column, ~column))
+    def _log_column(self, column: Bool[np.ndarray, " component"], layout: Layout) -> Float[np.ndarray, " prevalence"]:
+        """Return log P(one feature's mask | π_k) on the fine grid. Under the hierarchy it is a beta-binomial's."""
+        kinds, group_of = groups_of(layout)
+        on, off = expit(_FINE_LOGITS), expit(-_FINE_LOGITS)
+        held, lacking = np.bincount(group_of, column)[:, None], np.bincount(group_of, ~column)[:, None]
         if self.concentration is None:
             return held.sum() * np.log(on) + lacking.sum() * np.log(off)
-        c = self._concentrations(kinds)
-        return (_log_rising(c * on, held) + _log_rising(c * off, lacking) - _log_rising(c, held + lacking)).sum(0)
+        concentration = self._concentrations(kinds)
+        by_group = _log_rising(concentration * on, held) + _log_rising(concentration * off, lacking)
+        return (by_group - _log_rising(concentration, held + lacking)).sum(0)
 
     def counts(self, layout: Layout) -> Counts:
-        shared, ends = expit(_FINE_LOGITS), bin_ends(_FINE_LOGITS)
+        shared = expit(_FINE_LOGITS)
+        ends = bin_ends(_FINE_LOGITS)
         taken = -np.expm1(self._log_column(np.zeros(len(layout.components), bool), layout))
         features = self.allocation.features * np.diff(self.allocation.cdf(ends))
         occupied = float(features @ taken)
@@ -114,7 +129,7 @@ class Prior:
         return Counts(occupied, float(features @ shared), dropped)
 
     def long_run(self, layout: Layout) -> dict[str, float]:
-        """The share of edges that are on in the long run, and of those the share kept over a unit interval.
+        """Return the share of edges that are on in the long run, and of those the share kept over a unit interval.
 
         A sticky prior's terms for other edges and for exposure are left at zero.
         """
@@ -128,22 +143,34 @@ class Prior:
         return {"stationary_prevalence": float(on.sum()), "persistence": float(kept.sum() / on.sum())}
 
     def describe(self, layout: Layout) -> dict[str, Any]:
-        own = {"a": self.allocation.a} if isinstance(self.allocation, Finite) else {}
+        """Gather the prior's numbers, its expected counts and its long run, for a run's summary."""
+        derived = {"a": self.allocation.a} if isinstance(self.allocation, Finite) else {}
         return {
-            **{"allocation": self.allocation.name, **asdict(self.allocation), **own},
-            **{"concentration": self.concentration, **asdict(self.counts(layout))},
-            **{"dynamics": self.dynamics.name, **asdict(self.dynamics), **self.long_run(layout)},
+            "allocation": self.allocation.name,
+            **asdict(self.allocation),
+            **derived,
+            "concentration": self.concentration,
+            **asdict(self.counts(layout)),
+            "dynamics": self.dynamics.name,
+            **asdict(self.dynamics),
+            **self.long_run(layout),
         }
 
 
-def _log_rising(start: np.ndarray, count: np.ndarray) -> np.ndarray:
-    """log start (start + 1) ⋯, with `count` factors."""
+def _log_rising(
+    start: Real[np.ndarray, "*#shape"], count: Float[np.ndarray, "*#shape"]
+) -> Float[np.ndarray, "*#shape"]:
+    """Return the log of start · (start + 1) ⋯, with `count` factors."""
     return gammaln(start + count) - gammaln(start)
 
 
 @dataclass(frozen=True)
 class Family:
-    """The form of a prior. Its numbers are learned."""
+    """The form of a prior, whose numbers are learned. docs/priors.md says when each choice misleads.
+
+    `allocation` is a key of `ALLOCATIONS`, and `dynamics` is a key of `DYNAMICS`. With `hierarchy`, each (layer, kind)
+    group has its own prevalence of each feature.
+    """
 
     allocation: str = "finite"
     hierarchy: bool = True
@@ -155,6 +182,7 @@ class Family:
                 raise InputError(f"{name} must be one of {', '.join(known)}; got {getattr(self, name)!r}")
 
     def guess(self, layout: Layout, features: int) -> Prior:
-        """A place to start learning from."""
-        concentration = dict.fromkeys(sorted(set(groups_of(layout)[0])), 5.0) if self.hierarchy else None
+        """Return a prior of this form for `learn_prior` to start from."""
+        kinds, _ = groups_of(layout)
+        concentration = dict.fromkeys(sorted(set(kinds)), _FIRST_CONCENTRATION) if self.hierarchy else None
         return Prior(ALLOCATIONS[self.allocation](features, features / 3), concentration, DYNAMICS[self.dynamics]())

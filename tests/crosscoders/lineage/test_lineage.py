@@ -27,7 +27,7 @@ def trace(planted, fit, codes, **options):
 
 
 def verdicts(lineage, original):
-    """With features named as in the original code."""
+    """Gather the events, with features named as in the original code."""
     return {
         (event.step, original[event.feature], event.kind, event.components, frozenset(original[list(event.related)]))
         for event in lineage.events()
@@ -51,13 +51,17 @@ def test_a_fitted_code_gives_nearly_every_event(planted, fit):
 
 @pytest.mark.parametrize("change", ["permute", "rescale", "duplicate", "deal tokens", "complement"])
 def test_no_verdict_depends_on_the_freedoms_of_a_fit(planted, fit, change):
-    codes, rng = fit.code.values.toarray(), np.random.default_rng(0)
+    codes = fit.code.values.toarray()
+    rng = np.random.default_rng(0)
     features = np.arange(codes.shape[1])
     if change == "deal tokens":
         # Half of a feature's tokens say less of its direction than all do, so this takes the clean code.
-        codes, features = trace(planted, fit, planted.codes).code.values.toarray(), np.arange(planted.codes.shape[1])
+        codes = trace(planted, fit, planted.codes).code.values.toarray()
+        features = np.arange(planted.codes.shape[1])
     lineage = trace(planted, fit, codes)
-    some, order, dealt = features[::3], rng.permutation(features), rng.random((len(codes), 1)) < 0.5
+    some = features[::3]
+    order = rng.permutation(features)
+    dealt = rng.random((len(codes), 1)) < 0.5
     kept = codes * np.where(np.isin(features, some), dealt, 1)
     changed, original = {
         "permute": (codes[:, order], order),
@@ -66,8 +70,8 @@ def test_no_verdict_depends_on_the_freedoms_of_a_fit(planted, fit, change):
         "deal tokens": (np.hstack([kept, 5 * (codes - kept)[:, some]]), np.r_[features, some]),
         "complement": (np.hstack([codes, codes.max() - codes[:, some]]), np.r_[features, some]),
     }[change]
-    found = verdicts(trace(planted, fit, changed), lineage.merged_into[original])
-    assert found == verdicts(lineage, features)
+    after_change = verdicts(trace(planted, fit, changed), lineage.merged_into[original])
+    assert after_change == verdicts(lineage, features)
 
 
 def test_what_token_identity_gives_is_not_born(planted, fit):
@@ -80,9 +84,10 @@ def test_what_token_identity_gives_is_not_born(planted, fit):
 def test_a_share_that_falls_because_others_grow_is_no_event():
     generator = torch.Generator().manual_seed(0)
     codes = (torch.rand(16384, 16, generator=generator) < 0.2) * (1 + torch.rand(16384, 16, generator=generator))
-    directions, noise = torch.randn(16, 32, generator=generator), torch.randn(16384, 32, generator=generator)
+    directions = torch.randn(16, 32, generator=generator)
+    noise = torch.randn(16384, 32, generator=generator)
     grown = torch.cat([directions[:4], 4 * directions[4:]])
-    checkpoints = [{"L0.MLP": codes @ each + 0.1 * noise} for each in (directions, grown)]
+    checkpoints = [{"L0.MLP": codes @ decoders + 0.1 * noise} for decoders in (directions, grown)]
     fit = crosscoders.fit(checkpoints, features=16, active=4, steps=50, workspace=CPU)
     lineage = crosscoders.trace(
         checkpoints, replace(fit, code=Latents(csr_array(codes), fit.code.folds)), workspace=CPU
@@ -94,6 +99,7 @@ def test_a_share_that_falls_because_others_grow_is_no_event():
 def test_wide_activations_are_read_in_blocks(planted, fit, monkeypatch):
     whole = trace(planted, fit, planted.codes)
     monkeypatch.setattr("crosscoders.lineage.readability._WIDEST_BLOCK", 100)
-    blocked, features = trace(planted, fit, planted.codes), np.arange(planted.codes.shape[1])
+    blocked = trace(planted, fit, planted.codes)
+    features = np.arange(planted.codes.shape[1])
     assert verdicts(blocked, features) == verdicts(whole, features)
     assert not torch.equal(blocked.traces.readable, whole.traces.readable)

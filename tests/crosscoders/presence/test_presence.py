@@ -40,10 +40,14 @@ def test_evidence_grows_with_distance_from_the_threshold_and_with_precision():
     assert vague.abs().max() < 0.01
 
 
-def presence_of(mask, exposure, noise, gap):
-    strength = Strength(*(torch.tensor(each).float() for each in (0.5 + mask + noise, np.full(mask.shape, 0.4), gap)))
+def strength_of(value, error, deviation):
+    return Strength(*(torch.tensor(array).float() for array in (value, error, deviation)))
+
+
+def presence_of(mask, clock, noise, deviation):
+    strength = strength_of(0.5 + mask + noise, np.full(mask.shape, 0.4), deviation)
     return infer_presence(
-        strength, 1.0, LAYOUT, torch.tensor(exposure), Family(dynamics="refresh"), torch.Generator(), CPU
+        strength, 1.0, LAYOUT, torch.tensor(clock), Family(dynamics="refresh"), torch.Generator(), CPU
     )
 
 
@@ -56,7 +60,8 @@ def test_errors_that_recur_over_time_are_discounted():
 
 
 def test_the_clock_is_warped_when_early_training_changes_more():
-    rng, clock = np.random.default_rng(0), np.arange(10.0) ** 2
+    rng = np.random.default_rng(0)
+    clock = np.arange(10.0) ** 2
     for warp in 1.0, 0.5:
         mask = draw_masks(rng, np.diff(clock**warp), features=128)
         assert presence_of(mask, clock, *0.4 * rng.standard_normal((2, *mask.shape))).warp == warp
@@ -73,22 +78,23 @@ def test_the_hierarchy_uses_what_a_component_holds_when_errors_recur():
     true = np.exp(
         rng.standard_normal((16, 1)) + rng.standard_normal((16, 256)) + 0.1 * rng.standard_normal((6, 16, 256))
     )
-    noise, gap = 0.5 * rng.standard_normal((2, 1, 16, 256)).repeat(6, 1)
-    strength = Strength(*(torch.tensor(each).float() for each in (true + noise, np.full(true.shape, 0.5), gap)))
+    noise, deviation = 0.5 * rng.standard_normal((2, 1, 16, 256)).repeat(6, 1)
+    strength = strength_of(true + noise, np.full(true.shape, 0.5), deviation)
     hierarchical, flat = (
-        infer_presence(strength, 1.0, LAYOUT, torch.arange(6.0), Family(hierarchy=each), torch.Generator(), CPU)
-        for each in (True, False)
+        infer_presence(strength, 1.0, LAYOUT, torch.arange(6.0), Family(hierarchy=hierarchy), torch.Generator(), CPU)
+        for hierarchy in (True, False)
     )
-    assert (hierarchical.tilt > 0.2, flat.tilt) == (True, 0)
-    briers = [np.mean((each.probability.numpy() - (true >= 1)) ** 2) for each in (hierarchical, flat)]
+    assert hierarchical.tilt > 0.2
+    assert flat.tilt == 0
+    briers = [np.mean((presence.probability.numpy() - (true >= 1)) ** 2) for presence in (hierarchical, flat)]
     assert briers[0] < 0.95 * briers[1]
 
 
 def test_small_precise_crossings_are_not_smoothed_away():
     rng = np.random.default_rng(0)
     true = np.exp(1.5 * rng.standard_normal((16, 256)) - 1.5 + 0.15 * rng.standard_normal((2, 16, 256)))
-    noise, gap = 0.06 * true * rng.standard_normal((2, *true.shape))
-    strength = Strength(*(torch.tensor(each).float() for each in (true + noise, 0.06 * true, gap)))
+    noise, deviation = 0.06 * true * rng.standard_normal((2, *true.shape))
+    strength = strength_of(true + noise, 0.06 * true, deviation)
     presence = infer_presence(strength, 1.0, LAYOUT, torch.arange(2.0), Family(), torch.Generator(), CPU)
-    found, real = (np.diff(mask, axis=0).sum() for mask in (presence.probability.numpy() > 0.5, true >= 1))
-    assert found == pytest.approx(real, rel=0.25)
+    inferred, real = (np.diff(mask, axis=0).sum() for mask in (presence.probability.numpy() > 0.5, true >= 1))
+    assert inferred == pytest.approx(real, rel=0.25)

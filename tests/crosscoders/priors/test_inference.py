@@ -28,7 +28,7 @@ from crosscoders.priors.coupled import CoupledModel
 ONE = Layout.of({"L0.H0": 1})
 LAYOUT = Layout.of({f"L{layer}.{kind}{index}": 1 for layer in range(3) for kind in ("H", "MLP") for index in range(4)})
 ALL_DYNAMICS = [Refresh(0.2, 0.5), MarkovBuffet(), DependentBuffet(0.1, 0.5), Sticky(3, upstream=1, layer=-1)]
-by_name = pytest.mark.parametrize("dynamics", ALL_DYNAMICS, ids=lambda each: each.name)
+by_name = pytest.mark.parametrize("dynamics", ALL_DYNAMICS, ids=lambda dynamics: dynamics.name)
 
 
 def column(values):
@@ -36,30 +36,33 @@ def column(values):
 
 
 def passes(dynamics, intervals, prevalence, rate, evidence):
-    """The log likelihood, and the filtered and smoothed probabilities, at the first point."""
+    """Return the log likelihood, and the filtered and smoothed probabilities, at the first point."""
     ratio = column(evidence).exp()
     chain = dynamics.chain(Setting(ONE, intervals), column(prevalence), column(rate), ratio)
-    filtered, smoothed = [on[0].item() for on, _ in chain.filter(ratio)], [on[0].item() for on in chain.backward(ratio)]
+    filtered = [on[0].item() for on, _ in chain.filter(ratio)]
+    smoothed = [on[0].item() for on in chain.backward(ratio)]
     return chain.log_likelihood(ratio)[0].item(), filtered, smoothed[::-1]
 
 
-def assert_enumerated(found, on, weights, evidence):
-    """From every path's [path, step] states and prior weight."""
+def assert_enumerated(computed, on, weights, evidence):
+    """Compare `passes` with sums over every path, whose [path, step] states and prior weights are given."""
     so_far = weights[:, None] * np.exp((on * evidence).cumsum(1))
     expected = (
         np.log(so_far[:, -1].sum()),
         (so_far * on).sum(0) / so_far.sum(0),
         so_far[:, -1] @ on / so_far[:, -1].sum(),
     )
-    for each, wanted in zip(found, expected, strict=True):
-        np.testing.assert_allclose(each, wanted, atol=1e-7)
+    for actual, wanted in zip(computed, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-7)
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
 @given(st.integers(1, 6), st.floats(0.01, 0.6), st.integers(0, 99), st.sampled_from(["refresh", "markov", "sticky"]))
 def test_forward_backward_equals_enumeration(steps, prevalence, seed, kind):
-    rng, rate = np.random.default_rng(seed), 0.3
-    evidence, intervals = 3 * rng.standard_normal(steps), rng.integers(1, 4, steps - 1)
+    rng = np.random.default_rng(seed)
+    rate = 0.3
+    evidence = 3 * rng.standard_normal(steps)
+    intervals = rng.integers(1, 4, steps - 1)
     dynamics, turn_on, stay = {
         "refresh": (Refresh(), prevalence * -np.expm1(-rate), 1 + (1 - prevalence) * np.expm1(-rate)),
         "markov": (MarkovBuffet(), prevalence, np.exp(-rate)),
@@ -74,7 +77,9 @@ def test_forward_backward_equals_enumeration(steps, prevalence, seed, kind):
 
 
 def test_the_latent_chain_equals_enumeration_and_has_the_processs_persistence():
-    evidence, intervals, prevalences = np.array([1.0, -2, 0.5, 3]), [1, 0.5, 2], [0.2, 0.05, 0.5]
+    evidence = np.array([1.0, -2, 0.5, 3])
+    intervals = [1, 0.5, 2]
+    prevalences = [0.2, 0.05, 0.5]
     dynamics = DependentBuffet()
     chain = dynamics.chain(Setting(ONE, intervals), column(prevalences), column([0.3] * 3), column(evidence))
     paths = np.array(list(product(range(4), repeat=4)))
@@ -93,33 +98,36 @@ def test_the_refresh_chain_keeps_prevalence_and_one_interval_equals_two_halves()
 
 
 def drawn(prior, intervals, seed=0):
-    """A mask, and evidence from measurements two standard errors from off to on."""
-    rng, setting = np.random.default_rng(seed), Setting(LAYOUT, intervals)
+    """Draw a mask, and evidence from measurements two standard errors from off to on."""
+    rng = np.random.default_rng(seed)
+    setting = Setting(LAYOUT, intervals)
     mask = prior.sample(setting, rng)
     return setting, mask, (2 * (2 * mask + torch.from_numpy(rng.standard_normal(mask.shape))) - 2).float()
 
 
 def calibration_error(probability, mask):
     misses = (probability - mask.float()).flatten()[probability.flatten().argsort()]
-    return np.mean([abs(each.mean()) for each in misses.tensor_split(20)])
+    return np.mean([abs(part.mean()) for part in misses.tensor_split(20)])
 
 
 def test_hyperparameters_are_recovered_and_presence_is_calibrated():
     prior = Prior(Finite(1000, 300, b=2), {"head": 2, "mlp": 5}, Refresh(0.2, 0.5))
     setting, mask, evidence = drawn(prior, [0.5, 0.5, 1, 2, 0.5, 1, 1.5, 1, 1] * 2)
-    (found, hierarchical), (_, flat) = (
-        learn_prior(Family("finite", each, "refresh").guess(LAYOUT, 1000), setting, evidence) for each in (True, False)
+    (learned, hierarchical), (_, flat) = (
+        learn_prior(Family("finite", hierarchy, "refresh").guess(LAYOUT, 1000), setting, evidence)
+        for hierarchy in (True, False)
     )
-    assert (found.allocation.mass, found.dynamics.rate) == pytest.approx((300, 0.2), rel=0.2)
-    assert found.concentration == pytest.approx(prior.concentration, rel=0.2)
+    assert (learned.allocation.mass, learned.dynamics.rate) == pytest.approx((300, 0.2), rel=0.2)
+    assert learned.concentration == pytest.approx(prior.concentration, rel=0.2)
     assert hierarchical > flat
-    model = MaskModel(found, setting)
+    model = MaskModel(learned, setting)
     presence = model.smooth(evidence).probability
     assert calibration_error(presence, mask) < 0.01
     alone = torch.sigmoid(evidence + np.log(3 / 10))
     assert (presence - mask.float()).square().mean() < 0.6 * (alone - mask.float()).square().mean()
     thinned = (model.smooth(evidence, exact=False).probability - presence).abs()
-    assert (thinned.mean() < 0.003, thinned.max() < 0.2) == (True, True)
+    assert thinned.mean() < 0.003
+    assert thinned.max() < 0.2
 
 
 @by_name
@@ -127,9 +135,9 @@ def test_each_dynamics_is_the_best_account_of_its_own_masks(dynamics):
     setting, mask, evidence = drawn(Prior(StickBreaking(100, 30), {"head": 4, "mlp": 4}, dynamics), [1] * 11)
     evidence = 2 * evidence + 2 * (2 * mask - 1)  # sharper, so that a mean field is nearly the mask
     families = {name: Family("stick-breaking", dynamics=name) for name in {dynamics.name, "refresh", "markov"}}
-    found = {name: learn_prior(family.guess(LAYOUT, 100), setting, evidence) for name, family in families.items()}
-    assert max(found, key=lambda name: found[name][1]) == dynamics.name
-    assert found[dynamics.name][0].long_run(LAYOUT) == pytest.approx(
+    learned = {name: learn_prior(family.guess(LAYOUT, 100), setting, evidence) for name, family in families.items()}
+    assert max(learned, key=lambda name: learned[name][1]) == dynamics.name
+    assert learned[dynamics.name][0].long_run(LAYOUT) == pytest.approx(
         Prior(StickBreaking(100, 30), {"head": 4, "mlp": 4}, dynamics).long_run(LAYOUT), rel=0.2
     )
 
@@ -164,15 +172,18 @@ def test_certain_evidence_that_defies_the_prior_is_followed(dynamics, interval):
 def test_the_grid_scores_a_first_step_nearly_as_the_prior_does():
     prior = Prior(Finite(200, 60, b=2), {"head": 3, "mlp": 3})
     setting, mask, _ = drawn(prior, [])
-    found = MaskModel(prior, setting).log_likelihood(14 * (2 * mask.double() - 1)).sum() - 14 * mask.sum()
-    assert float(found) == pytest.approx(prior.log_probability(mask[0].numpy(), LAYOUT), rel=0.005)
+    on_grid = MaskModel(prior, setting).log_likelihood(14 * (2 * mask.double() - 1)).sum() - 14 * mask.sum()
+    assert float(on_grid) == pytest.approx(prior.log_probability(mask[0].numpy(), LAYOUT), rel=0.005)
 
 
 def test_coupled_inference_equals_enumeration():
     rng = np.random.default_rng(0)
-    codes, writes = rng.standard_normal((6, 2)) @ [[1, 0.8], [0, 0.6]], rng.standard_normal((3, 6, 2))
-    prevalence, keep = np.array([0.3, 0.6]), np.array([[0.5, 0.9], [0.7, 0.2]])
-    paths, weights = np.array(list(product([0, 1], repeat=6))).reshape(-1, 3, 2), []
+    codes = rng.standard_normal((6, 2)) @ [[1, 0.8], [0, 0.6]]
+    writes = rng.standard_normal((3, 6, 2))
+    prevalence = np.array([0.3, 0.6])
+    keep = np.array([[0.5, 0.9], [0.7, 0.2]])
+    paths = np.array(list(product([0, 1], repeat=6))).reshape(-1, 3, 2)
+    weights = []
     for path in paths:
         fresh = np.where(path, prevalence, 1 - prevalence)
         weight = fresh[0].prod() * (keep * (path[1:] == path[:-1]) + (1 - keep) * fresh[1:]).prod()
@@ -182,15 +193,13 @@ def test_coupled_inference_equals_enumeration():
             )
         weights.append(weight)
     model = CoupledModel(torch.from_numpy(codes.T @ codes), signal=0.8, noise=0.7)
-    found = model.smooth(*(torch.from_numpy(each) for each in (codes.T @ writes, prevalence, keep))).probability
-    np.testing.assert_allclose(found, np.average(paths, axis=0, weights=weights))
+    smoothed = model.smooth(*map(torch.from_numpy, (codes.T @ writes, prevalence, keep))).probability
+    np.testing.assert_allclose(smoothed, np.average(paths, axis=0, weights=weights))
 
 
 def test_with_orthogonal_codes_edge_by_edge_is_exact():
-    model, cross = (
-        CoupledModel(torch.diag(torch.tensor([4.0, 9])), 0.5, 1),
-        3 * torch.randn(5, 2, 3, generator=torch.Generator().manual_seed(0)),
-    )
+    model = CoupledModel(torch.diag(torch.tensor([4.0, 9])), signal=0.5, noise=1)
+    cross = 3 * torch.randn(5, 2, 3, generator=torch.Generator().manual_seed(0))
     exact = model.smooth(cross, torch.tensor([0.3, 0.3]), torch.full((4, 2), np.exp(-0.2))).probability
     np.testing.assert_allclose(
         exact[:, 1], passes(Refresh(), [1] * 4, [0.3], [0.2], model.edge_evidence(cross)[:, 1].tolist())[2], atol=1e-6

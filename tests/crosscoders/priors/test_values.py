@@ -39,7 +39,8 @@ def number(value):
 
 
 def test_the_indian_buffet():
-    buffet, rng = IndianBuffet(3), np.random.default_rng(0)
+    buffet = IndianBuffet(3)
+    rng = np.random.default_rng(0)
     assert (buffet.occupied(12), buffet.more_than(16, 12)) == pytest.approx((9.310, 0.0149), abs=4e-4)
     masks = [buffet.sample(12, rng) for _ in range(4000)]
     assert_mean([mask.shape[1] for mask in masks], 9.310)
@@ -57,7 +58,8 @@ def test_the_indian_buffet():
     ],
 )
 def test_expected_counts(allocation, occupied, per_component):
-    prior, rng = Prior(allocation), np.random.default_rng(0)
+    prior = Prior(allocation)
+    rng = np.random.default_rng(0)
     counts = prior.counts(LAYOUT)
     assert (counts.occupied, counts.dropped) == pytest.approx((occupied, 9.310 - occupied), abs=1.5e-3)
     assert counts.per_component == pytest.approx(per_component, abs=5e-3)
@@ -68,7 +70,8 @@ def test_expected_counts(allocation, occupied, per_component):
 
 @pytest.mark.parametrize("allocation", [Finite(16, 3, b=0.4), StickBreaking(16, 3)])
 def test_hierarchical_counts_agree_with_the_sampler_and_with_a_longer_truncation(allocation):
-    prior, rng = Prior(allocation, {"head": 2}), np.random.default_rng(0)
+    prior = Prior(allocation, {"head": 2})
+    rng = np.random.default_rng(0)
     counts = prior.counts(LAYOUT)
     assert_mean([prior.sample(FIRST_STEP, rng)[0].any(0).sum() for _ in range(2000)], counts.occupied)
     long = Prior(type(allocation)(**vars(allocation) | {"features": 20_000}), {"head": 2}).counts(LAYOUT)
@@ -85,21 +88,20 @@ def test_the_finite_prior_scores_a_mask_as_the_beta_binomial_does():
 
 @pytest.mark.parametrize("kind", [OneParameter, StickBreaking])
 def test_a_long_truncation_scores_a_mask_as_the_buffet_does(kind):
-    mask, features = IndianBuffet(3).sample(12, np.random.default_rng(1)), 5000
+    mask = IndianBuffet(3).sample(12, np.random.default_rng(1))
+    features = 5000
     padded = np.pad(mask, ((0, 0), (0, features - mask.shape[1])))
     orders = gammaln(features + 1) - gammaln(np.unique(padded, axis=1, return_counts=True)[1] + 1).sum()
-    found = Prior(kind(features, 3)).log_probability(padded, LAYOUT) + orders
-    assert found == pytest.approx(IndianBuffet(3).log_probability(mask), abs=0.05)
+    truncated = Prior(kind(features, 3)).log_probability(padded, LAYOUT) + orders
+    assert truncated == pytest.approx(IndianBuffet(3).log_probability(mask), abs=0.05)
 
 
 @pytest.mark.parametrize("concentration", [None, {"head": 1.5}])
 @pytest.mark.parametrize("allocation", [Finite(2, 1, b=0.7), StickBreaking(2, 1.5)])
 def test_scores_are_the_samplers_frequencies(allocation, concentration):
-    layout, prior, rng = (
-        Layout.of({"L0.H0": 1, "L0.H1": 1, "L1.H0": 1}),
-        Prior(allocation, concentration),
-        np.random.default_rng(0),
-    )
+    layout = Layout.of({"L0.H0": 1, "L0.H1": 1, "L1.H0": 1})
+    prior = Prior(allocation, concentration)
+    rng = np.random.default_rng(0)
     masks = np.array(list(product([False, True], repeat=6))).reshape(-1, 3, 2)
     chances = np.exp([prior.log_probability(mask, layout) for mask in masks])
     drawn = np.array([rng.permutation(prior.sample(Setting(layout, []), rng)[0].numpy(), axis=1) for _ in range(4000)])
@@ -109,17 +111,19 @@ def test_scores_are_the_samplers_frequencies(allocation, concentration):
 
 def test_the_hierarchy_has_a_betas_mean_variance_and_predictive():
     # So narrow an allocation fixes the shared prevalence at 0.3.
-    prior, b, c = Prior(Finite(20_000, 20_000 * 3 / 7, b=7e3), {"head": 4}), 0.3, 4
+    shared = 0.3
+    concentration = 4
+    prior = Prior(Finite(20_000, 20_000 * 3 / 7, b=7e3), {"head": concentration})
     groups = prior.sample_prevalences(LAYOUT, np.random.default_rng(0))
-    assert_mean(groups[0], b)
-    assert_mean((groups[0] - b) ** 2, b * (1 - b) / (c + 1))
+    assert_mean(groups[0], shared)
+    assert_mean((groups[0] - shared) ** 2, shared * (1 - shared) / (concentration + 1))
     mask = prior.sample(FIRST_STEP, np.random.default_rng(0))[0].numpy()
-    one = Prior(Finite(1, 3 / 7, b=7e3), {"head": c})
+    one = Prior(Finite(1, 3 / 7, b=7e3), {"head": concentration})
     for held in range(3):
-        predictive = (c * b + held) / (c + 2)
+        predictive = (concentration * shared + held) / (concentration + 2)
         assert_mean(mask[2, mask[:2].sum(0) == held], predictive)
         columns = (np.array([held > 0, held > 1, last] + [False] * 9)[:, None] for last in (True, False))
-        on, off = (np.exp(one.log_probability(each, LAYOUT)) for each in columns)
+        on, off = (np.exp(one.log_probability(column, LAYOUT)) for column in columns)
         assert on / (on + off) == pytest.approx(predictive, abs=2e-3)
     alike = Prior(prior.allocation, {"head": 400}).sample_prevalences(LAYOUT, np.random.default_rng(0))
     assert (alike[0] - alike[-1]).std() < 0.2 * (groups[0] - groups[-1]).std()
@@ -163,13 +167,14 @@ def test_stationary_prevalence(dynamics, prevalence, rate, stationary):
 
 
 def test_the_markov_buffets_features_drift_from_three_toward_nine():
-    prior, rng = Prior(OneParameter(2000, 3), None, MarkovBuffet(10, 1)), np.random.default_rng(0)
+    prior = Prior(OneParameter(2000, 3), None, MarkovBuffet(10, 1))
+    rng = np.random.default_rng(0)
     assert 2000 * prior.long_run(LAYOUT)["stationary_prevalence"] == pytest.approx(9.04, abs=0.06)
     held = np.array([prior.sample(Setting(LAYOUT, [1e5]), rng).sum(2).float().mean(1) for _ in range(600)])
     assert_mean(held[:, 0], 3)
     assert_mean(held[:, 1], 9.04)
     stays = np.exp(-np.exp(prior.dynamics.log_rate(rng.standard_normal(2000))))
-    assert kstest(stays, lambda each: betainc(10, 1, each)).pvalue > 0.01
+    assert kstest(stays, lambda stay: betainc(10, 1, stay)).pvalue > 0.01
 
 
 @pytest.mark.parametrize(("term", "moved"), [("upstream", [3, 11]), ("layer", [1]), ("exposure", [1, 3, 11])])
@@ -178,22 +183,23 @@ def test_each_sticky_term_moves_the_edges_that_it_should(term, moved):
     prevalence[0] = 1 - 1e-9
     setting = Setting(LAYOUT, [1], exposure=torch.ones(1, 4000))
     plain, pushed = (
-        each.sample(setting, prevalence, torch.ones(4000), np.random.default_rng(0))[1].float().mean(1)
-        for each in (Sticky(1), Sticky(1, **{term: 4}))
+        dynamics.sample(setting, prevalence, torch.ones(4000), np.random.default_rng(0))[1].float().mean(1)
+        for dynamics in (Sticky(1), Sticky(1, **{term: 4}))
     )
-    gains = (pushed - plain)[[1, 3, 11]]
-    assert gains[[[1, 3, 11].index(each) for each in moved]].min() > 0.1
-    assert term == "exposure" or gains[[i for i, each in enumerate([1, 3, 11]) if each not in moved]].max() < 0.09
+    gains = pushed - plain
+    unmoved = [component for component in (1, 3, 11) if component not in moved]
+    assert gains[moved].min() > 0.1
+    assert (gains[unmoved] < 0.09).all()
 
 
-@pytest.mark.parametrize("dynamics", ALL_DYNAMICS, ids=lambda each: each.name)
+@pytest.mark.parametrize("dynamics", ALL_DYNAMICS, ids=lambda dynamics: dynamics.name)
 def test_the_planted_generator_draws_from_any_prior(dynamics):
     prior = Prior(StickBreaking(16, 3), {"head": 5, "mlp": 5}, dynamics)
     planted = plant(**SMALL_CASE | {"prior": prior, "tokens": 256})
     assert planted.mask.shape == (64, 12, 16)
     assert torch.equal(planted.strength > 0, planted.mask)
     assert 0 < (planted.mask[1:] != planted.mask[:-1]).float().mean() < 0.2
-    assert all(each.isfinite().all() for each in planted.checkpoints[-1].values())
+    assert all(write.isfinite().all() for write in planted.checkpoints[-1].values())
 
 
 @pytest.mark.parametrize(
