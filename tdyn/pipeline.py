@@ -22,7 +22,8 @@ from tdyn.config.tasks import Baseline, parse_task
 from tdyn.inputs.exposure.sources import Schedule, read_given_exposure
 from tdyn.inputs.probe.domains import probe_domains
 from tdyn.inputs.series.hub import Downloads
-from tdyn.model.activations import Activations, FileActivations, ModelActivations
+from tdyn.model.activation_files import FileActivations
+from tdyn.model.activations import Activations, ModelActivations
 from tdyn.model.cache import Cache
 from tdyn.progress import ConsoleProgress, console, logger
 from tdyn.report.write_up import write_up
@@ -75,7 +76,7 @@ class Pipeline:
             return FileActivations(self.config.activations, self.config.seed, self._workspace)
         budget, own = self.config.budget.downloads, self._store.folder / names.DOWNLOADS / f"rank-{self._group.rank}"
         downloads = Downloads(own, budget and budget * GB / self._group.size)
-        source = ModelActivations(self.config, self._cache, downloads, self._workspace)
+        source = ModelActivations.from_config(self.config, self._cache, downloads, self._workspace)
         if self._exposure and self._exposure.domains:
             for domain in probe_domains(source.table):
                 if domain.lower() not in self._exposure.domains:

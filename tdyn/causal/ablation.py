@@ -1,12 +1,19 @@
-"""Exact ablation: take something out of what components write, and run the rest of the model."""
+"""Exact ablation: take something out of what components write, and run the rest of the model.
+
+An edge is a feature k in a component, and it writes â_k · v. Here â is the code as this checkpoint alone gives it, and
+v is the feature's decoder in that component. Ablating the edge takes (â_k − its baseline) · v out of the write.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from einops import einsum, rearrange, repeat
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -16,186 +23,238 @@ from crosscoders.tensors import reciprocal
 from tdyn.causal.metrics import Examples
 from tdyn.causal.significance import Estimate, estimate
 from tdyn.config.tasks import Baseline
-from tdyn.model.hooked import HookedCheckpoint, StreamPosition
+from tdyn.model.hooked import Feedback, HookedCheckpoint, StreamEdits, StreamPosition
 
 Edge = tuple[int, int]
-"""A component's index, and a feature."""
+"""An edge is given as a component's index and a feature."""
 
 
 @dataclass(frozen=True)
 class CheckpointDecoders:
     """One checkpoint's part of the fit, in the components' own coordinates, with its own readout of the code."""
 
-    mean: Tensor
-    """[width]"""
-    inverse_scale: Tensor
-    decoders: Tensor
-    """[feature, width], masked."""
-    mask: np.ndarray
-    """[component, feature]"""
+    mean: Float[Tensor, " width"]
+    inverse_scale: Float[Tensor, " width"]
+    decoders: Float[Tensor, "feature width"]
+    """They are zero where the edge is absent."""
+    mask: Bool[np.ndarray, "component feature"]
     readout: Readout
+    """It gives â from (writes − mean) · inverse_scale."""
 
 
 @dataclass(frozen=True)
 class Removal:
     """What is taken out of one component."""
 
-    amount: Callable[[Tensor], Tensor]
-    """[row, position, coordinate] for the given rows."""
+    amount: Callable[[Int[Tensor, " row"]], Float[Tensor, "row position coordinate"]]
+    """It gives what to take out on the given rows of the examples."""
     whole: bool
-    """Whether the component is set to its ablated value, whatever earlier edits have made of it."""
+    """If true, the component is set to its ablated value, whatever earlier edits have made of it."""
 
 
 Edit = Mapping[int, Removal]
-"""By component."""
+"""An edit holds the removals that are made together, each under its component's index."""
+
+
+class _Reading(NamedTuple):
+    writes: Float[Tensor, "row position width"]
+    code: Float[Tensor, "row position feature"]
+    editable: Bool[Tensor, "row position 1"]
 
 
 class AblationRunner:
-    """Some examples run through a checkpoint, ready to be ablated. Attention sinks are never edited."""
+    """Some examples run through a checkpoint, ready to be ablated. Attention sinks are never edited.
+
+    `edges`, `components` and `splices` make edits, and `ablate` runs them. `to` is the baseline that an ablation sets
+    its target to: by default the mean on these examples, or else the mean on the probe, zero, or the value on the
+    counterfactual text.
+    """
+
+    deviation: Float[Tensor, "row position width"]
+    """The writes less their baseline are what ablating whole components takes away."""
+    code: Float[Tensor, "feature row position"]
+    """This is â less its baseline. Like `deviation`, it is zero on tokens that may not be edited."""
+    steady: Bool[np.ndarray, " feature"]
+    """A steady feature varies so little on this text that setting it to its mean leaves most of it in place."""
 
     def __init__(
         self, hooked: HookedCheckpoint, dictionary: CheckpointDecoders, examples: Examples, to: Baseline = "mean"
     ) -> None:
-        self.hooked, self.dictionary, self.examples = hooked, dictionary, examples
-        self._batches = torch.arange(len(examples.ids)).split(hooked.batch_rows(examples.ids))
-        self.gradient_batches = torch.arange(len(examples.ids)).split(hooked.gradient_rows(examples.ids))
-        self._writes, self._read, editable = self._look(examples.ids)
-        if to == "counterfactual":
-            assert examples.counterfactual is not None
-            *baselines, also_editable = self._look(examples.counterfactual)
-            editable = editable & also_editable
-        elif to == "mean":
-            weights = editable.flatten() / editable.sum().clamp_min(1)
-            baselines = [weights @ each.flatten(0, 1) for each in (self._writes, self._read)]
-        else:
-            baselines = [each * (to == "probe_mean") for each in (dictionary.mean, dictionary.readout.mean)]
-        self._editable = editable
-        self.deviation = (self._writes - baselines[0]) * editable
-        """[row, position, width]: what ablating a whole component takes away."""
-        self.code = ((self._read - baselines[1]) * editable).permute(2, 0, 1).contiguous()
-        """[feature, row, position]: â minus its baseline."""
-        self.steady = np.zeros(len(self.code), bool)
-        """[feature]: so even on this text that setting it to its mean leaves most of it in place."""
-        if to == "mean":
-            self.steady = (baselines[1].square() > self.code.square().flatten(1) @ weights).cpu().numpy()
+        self.hooked = hooked
+        self.dictionary = dictionary
+        self.examples = examples
+        rows = torch.arange(len(examples.ids))
+        self._batches = rows.split(hooked.batch_rows(examples.ids))
+        self.gradient_batches = rows.split(hooked.gradient_rows(examples.ids))
+        self._writes, self._raw_code, self._editable = self._read(examples.ids)
+        self._subtract_baseline(to)
         self._streams = hooked.streams(examples.ids)
         self._unedited = example_losses(hooked, examples)
         self.loss = self.estimate(self._unedited)
 
-    def _look(self, ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The writes, their code, and the tokens that may be edited."""
-        writes, layout = self.hooked.read(ids), self.hooked.layout
+    def _read(self, ids: Int[Tensor, "row position"]) -> _Reading:
+        layout = self.hooked.layout
+        writes = self.hooked.read(ids)
         usable = self.examples.editable.flatten().to(writes.device)
         if usable.any():
             usable = usable & ~find_sinks(layout.energy(writes), layout, usable)
         code = self.dictionary.readout((writes - self.dictionary.mean) * self.dictionary.inverse_scale)
-        return writes.unflatten(0, ids.shape), code.unflatten(0, ids.shape), usable.view(*ids.shape, 1)
+        by_row = partial(rearrange, pattern="(row position) column -> row position column", row=len(ids))
+        return _Reading(by_row(writes), by_row(code), by_row(usable[:, None]))
 
-    def estimate(self, changes: np.ndarray) -> Estimate:
+    def _subtract_baseline(self, to: Baseline) -> None:
+        """Set `deviation`, `code` and `steady`."""
+        if to == "counterfactual":
+            assert self.examples.counterfactual is not None
+            write_baseline, code_baseline, also_editable = self._read(self.examples.counterfactual)
+            self._editable = self._editable & also_editable
+        elif to == "mean":
+            weights = self._editable.flatten() / self._editable.sum().clamp_min(1)
+            write_baseline = weights @ rearrange(self._writes, "row position width -> (row position) width")
+            code_baseline = weights @ rearrange(self._raw_code, "row position feature -> (row position) feature")
+        else:
+            kept = to == "probe_mean"  # the other choice is zero
+            write_baseline = self.dictionary.mean * kept
+            code_baseline = self.dictionary.readout.mean * kept
+        self.deviation = (self._writes - write_baseline) * self._editable
+        by_feature = "row position feature -> feature row position"
+        self.code = rearrange((self._raw_code - code_baseline) * self._editable, by_feature).contiguous()
+        self.steady = np.zeros(len(self.code), bool)
+        if to == "mean":
+            variance = rearrange(self.code.square(), "feature row position -> feature (row position)") @ weights
+            self.steady = (code_baseline.square() > variance).cpu().numpy()
+
+    def estimate(self, changes: Float[np.ndarray, "*batch example"]) -> Estimate:
         return estimate(changes, self.examples.sizes)
 
     def edges(self, edges: Iterable[Edge], generator: torch.Generator | None = None) -> Edit:
-        """With a generator, each example has random directions of the same lengths in place of the v."""
-        features = defaultdict(list)
+        """Make the edit that ablates these edges together.
+
+        With a generator it is a control, in which each example has random directions of the same lengths as the v.
+        """
+        by_component = defaultdict(list)
         for component, feature in edges:
-            features[int(component)].append(int(feature))
+            by_component[int(component)].append(int(feature))
         edit = {}
-        for component, held in features.items():
-            directions = self.dictionary.decoders[held, self.hooked.layout.columns[component]]
-            by_row = directions.expand(len(self.examples.ids), -1, -1)
+        for component, features in by_component.items():
+            decoders = self.dictionary.decoders[features, self.hooked.layout.columns[component]]
+            directions = repeat(decoders, "edge coordinate -> row edge coordinate", row=len(self.examples.ids))
             if generator is not None:
-                random = torch.randn(len(self.examples.sizes), *directions.shape, generator=generator)
-                by_row = normalize(random, dim=2)[self.examples.owners].to(directions) * by_row.norm(2, 2, keepdim=True)
-            edit[component] = Removal(partial(self._written, torch.tensor(held), by_row), whole=False)
+                random = normalize(torch.randn(len(self.examples.sizes), *decoders.shape, generator=generator), dim=2)
+                directions = random[self.examples.owners].to(decoders) * directions.norm(dim=2, p=2, keepdim=True)
+            edit[component] = Removal(partial(self._written, torch.tensor(features), directions), whole=False)
         return edit
 
-    def _written(self, features: Tensor, directions: Tensor, rows: Tensor) -> Tensor:
-        return self.code[features[:, None], rows].permute(1, 2, 0) @ directions[rows]
+    def _written(
+        self,
+        features: Int[Tensor, " edge"],
+        directions: Float[Tensor, "all_rows edge coordinate"],
+        rows: Int[Tensor, " row"],
+    ) -> Float[Tensor, "row position coordinate"]:
+        code = rearrange(self.code[features[:, None], rows], "edge row position -> row position edge")
+        return code @ directions[rows]
 
-    def components(self, components: Iterable[int], amounts: Tensor | None = None) -> Edit:
-        """By default to their baseline. `amounts` is [row, position, width]."""
-        taken, columns = self.deviation if amounts is None else amounts, self.hooked.layout.columns
-        return {each: Removal(taken[..., columns[each]].__getitem__, whole=True) for each in components}
+    def components(self, components: Iterable[int], amounts: Float[Tensor, "row position width"] | None = None) -> Edit:
+        """Make the edit that takes `amounts` out of these components. By default it sets them to their baseline."""
+        taken = self.deviation if amounts is None else amounts
+        columns = self.hooked.layout.columns
+        return {component: Removal(taken[..., columns[component]].__getitem__, whole=True) for component in components}
 
-    def reconstruction(self) -> Tensor:
-        """[row, position, width]: the part of `deviation` that the present edges write."""
-        return torch.einsum("krp,kw->rpw", self.code, self.dictionary.decoders)
+    def reconstruction(self) -> Float[Tensor, "row position width"]:
+        """Give the part of `deviation` that the present edges write."""
+        return einsum(self.code, self.dictionary.decoders, "feature row position, feature width -> row position width")
 
     def splices(self) -> list[Edit]:
-        """Every component replaced by its masked reconstruction, and by its mean."""
-        centred, everything = (self._writes - self.dictionary.mean), range(len(self.hooked.layout.names))
-        error = centred - (self._read - self.dictionary.readout.mean) @ self.dictionary.decoders
+        """Make two edits, which replace every component by its masked reconstruction and by its mean on the probe."""
+        centred = self._writes - self.dictionary.mean
+        error = centred - (self._raw_code - self.dictionary.readout.mean) @ self.dictionary.decoders
+        everything = range(len(self.hooked.layout.names))
         return [self.components(everything, amounts * self._editable) for amounts in (error, centred)]
 
-    def ablate(self, edits: Sequence[Edit]) -> np.ndarray:
-        """[edit, example]: the rise in loss."""
+    @torch.no_grad()
+    def ablate(self, edits: Sequence[Edit]) -> Float[np.ndarray, "edit example"]:
+        """Make each edit alone, and give the rise in each example's loss."""
         losses = torch.zeros(len(edits), len(self.examples.ids), dtype=torch.float64)
-        with torch.no_grad():
-            for group in self._groups(edits):
-                for rows in self._batches:
-                    stacked = rows.repeat(len(group))
-                    changes = [self._changes(edits[index], rows) for index in group]
-                    added = {place: torch.cat([each[place] for each, _ in changes]) for place in changes[0][0]}
-                    runs = self.hooked.logit_runs(*self._pass(stacked, added, changes[0][1]))
-                    found = self.examples.metric.of_runs(runs, stacked)
-                    losses[torch.tensor(group)[:, None], rows] = found.view(len(group), -1).cpu()
+        for group in self._groups(edits):
+            for rows in self._batches:
+                group_losses = self._losses([edits[index] for index in group], rows)
+                losses[torch.tensor(group)[:, None], rows] = group_losses.cpu()
         return self.examples.by_example(losses) - self._unedited
 
     def _groups(self, edits: Sequence[Edit]) -> Iterator[list[int]]:
-        """Edits at one and the same place share a batch, as far as the text leaves room."""
-        by_place = defaultdict(list)
+        """Edits at one and the same point in the stream share a batch, as far as the text leaves room."""
+        by_point = defaultdict(list)
         for index, edit in enumerate(edits):
-            places = {self._place(component) for component in edit}
-            if len(places) == 1:
-                by_place[places.pop()].append(index)
+            points = {self._stream_position(component) for component in edit}
+            if len(points) == 1:
+                by_point[points.pop()].append(index)
             else:
                 yield [index]
         copies = max(self.hooked.batch_rows(self.examples.ids) // len(self.examples.ids), 1)
-        for indices in by_place.values():
+        for indices in by_point.values():
             yield from (indices[start : start + copies] for start in range(0, len(indices), copies))
 
-    def _place(self, component: int) -> StreamPosition:
-        return self.hooked.places[self.hooked.layout.names[component]]
+    def _losses(self, group: list[Edit], rows: Int[Tensor, " row"]) -> Float[Tensor, "edit row"]:
+        """Run one batch that has a copy of the rows for each edit of the group."""
+        stacked = repeat(rows, "row -> (edit row)", edit=len(group))
+        changes = [self._stream_edits(edit, rows) for edit in group]
+        added = {point: torch.cat([change.added[point] for change in changes]) for point in changes[0].added}
+        # Only an edit at several points has feedback, and that is alone in its group.
+        edits = StreamEdits(added, changes[0].feedback, partial(self._stream_after, stacked))
+        metric = self.examples.metric
+        runs = self.hooked.logit_runs(self.examples.ids[stacked], metric.scored[stacked], edits)
+        return rearrange(metric.of_runs(runs, stacked), "(edit row) -> edit row", edit=len(group))
 
-    def _changes(
-        self, edit: Edit, rows: Tensor
-    ) -> tuple[dict[StreamPosition, Tensor], dict[str, Callable[[Tensor], Tensor]]]:
-        """What to add to the stream, and how later components are to allow for the earlier edits."""
+    def _stream_position(self, component: int) -> StreamPosition:
+        return self.hooked.stream_positions[self.hooked.layout.names[component]]
+
+    def _stream_after(self, rows: Int[Tensor, " row"], layer: int) -> Float[Tensor, "row position d_model"]:
+        return self._streams[layer][rows]
+
+    def _stream_edits(self, edit: Edit, rows: Int[Tensor, " row"]) -> StreamEdits:
+        """Work out what to add to the stream, and how later components are to allow for the earlier removals."""
         added: dict[StreamPosition, Tensor] = {}
-        feedback: dict[str, Callable[[Tensor], Tensor]] = {}
-        first = min(map(self._place, edit), default=None)
+        feedback: dict[str, Feedback] = {}
+        first = min(map(self._stream_position, edit), default=None)
         for component, removal in edit.items():
-            name, place = self.hooked.layout.names[component], self._place(component)
+            name = self.hooked.layout.names[component]
+            point = self._stream_position(component)
             amount = removal.amount(rows)
             change = amount @ -self.hooked.bases[name]
-            added[place] = change.add_(added[place]) if place in added else change
-            if place != first:
+            added[point] = change.add_(added[point]) if point in added else change
+            if point != first:
                 feedback[name] = partial(self._restore, component, None if removal.whole else amount, rows)
-        return added, feedback
+        return StreamEdits(added, feedback)
 
-    def _restore(self, component: int, amount: Tensor | None, rows: Tensor, write: Tensor) -> Tensor:
-        """Earlier edits may already have taken some of the amount out of this write, and it must not go twice."""
+    def _restore(
+        self,
+        component: int,
+        amount: Float[Tensor, "row position coordinate"] | None,
+        rows: Int[Tensor, " row"],
+        write: Float[Tensor, "row position coordinate"],
+    ) -> Float[Tensor, "row position coordinate"]:
+        """Give back as much of `amount` as earlier edits have taken out of this write, so that it does not go twice.
+
+        Without an amount, all that they changed is given back.
+        """
         gone = (self._writes[rows, :, self.hooked.layout.columns[component]] - write) * self._editable[rows]
         if amount is None:
             return gone
         share = torch.linalg.vecdot(gone, amount) * reciprocal(amount.square().sum(2))
         return share.clamp(0, 1)[..., None] * amount
 
-    def logits(self, rows: Tensor, added: Mapping[StreamPosition, Tensor]) -> Tensor:
-        return self.hooked.logits(*self._pass(rows, added, {}))
-
-    def _pass(
-        self, rows: Tensor, added: Mapping[StreamPosition, Tensor], feedback: Mapping[str, Callable[..., Tensor]]
-    ) -> tuple:
-        ids, scored = self.examples.ids[rows], self.examples.metric.scored[rows]
-        return ids, scored, added, feedback, lambda layer: self._streams[layer][rows]
+    def logits(
+        self, rows: Int[Tensor, " row"], added: Mapping[StreamPosition, Float[Tensor, "row position d_model"]]
+    ) -> Float[Tensor, "token vocabulary"]:
+        """Give the logits at these rows' scored positions, with tensors added to the stream."""
+        edits = StreamEdits(added, stream_after=partial(self._stream_after, rows))
+        return self.hooked.logits(self.examples.ids[rows], self.examples.metric.scored[rows], edits)
 
 
 @torch.no_grad()
-def example_losses(hooked: HookedCheckpoint, examples: Examples) -> np.ndarray:
-    """With nothing ablated."""
+def example_losses(hooked: HookedCheckpoint, examples: Examples) -> Float[np.ndarray, " example"]:
+    """Give each example's loss with nothing ablated."""
     ids, metric = examples.ids, examples.metric
     batches = torch.arange(len(ids)).split(hooked.batch_rows(ids))
-    return examples.by_example(
-        torch.cat([metric.of_runs(hooked.logit_runs(ids[r], metric.scored[r]), r) for r in batches])
-    )
+    losses = [metric.of_runs(hooked.logit_runs(ids[rows], metric.scored[rows]), rows) for rows in batches]
+    return examples.by_example(torch.cat(losses))

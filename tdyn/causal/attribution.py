@@ -4,85 +4,121 @@ The screen is a second-order expansion, and its curvature has two parts. The met
 sampled by backward passes. The network's is taken as alike in all directions, and found by Hessian-vector products.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
+from einops import einsum, rearrange
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from tdyn.causal.ablation import AblationRunner
 from tdyn.causal.metrics import LogProbabilities, random_signs
 from tdyn.model.hooked import StreamPosition
 
-_FISHER_SAMPLES, _HESSIAN_PROBES = 8, 2
+_FISHER_SAMPLES = 8
+"""Each sample costs a backward pass, and more would make the metric's curvature less noisy."""
+_HESSIAN_PROBES = 2
+"""Each probe costs a Hessian-vector product. Few are needed, as each is averaged over all of d_model."""
 _INTEGRATION_STEPS = 10
+"""Each step costs a forward and a backward pass for every component, and more would follow the path more closely."""
 
 
 @dataclass(frozen=True)
 class Screen:
-    """Edges are in the order of `np.argwhere(mask)`."""
+    """The two terms of each present edge's effect. Edges are in the order of `np.argwhere(mask)`."""
 
-    first_order: np.ndarray
-    """[edge, example]"""
-    second_order: np.ndarray
-    wholes: np.ndarray
-    """[component]: the summed effect of ablating it."""
+    first_order: Float[np.ndarray, "edge example"]
+    second_order: Float[np.ndarray, "edge example"]
+    wholes: Float[np.ndarray, " component"]
+    """The effect of ablating each whole component is summed over both terms and all examples."""
 
 
 @dataclass(frozen=True)
 class _Derivatives:
-    """Of one batch, by place."""
+    """The derivatives of one batch's loss at one point in the stream."""
 
-    slopes: dict[StreamPosition, Tensor]
-    """[1 + sample, row, position, d_model]: the gradient, and then the samples of the Fisher information."""
-    bend: dict[StreamPosition, Tensor]
-    """[row, position]: the mean of the Hessian's diagonal, without the Fisher information."""
-    signs: Tensor
-    """[row]: of the Fisher information in the Hessian."""
+    slopes: Float[Tensor, "slope row position coordinate"]
+    """The first is the gradient, and the rest are the samples of the Fisher information."""
+    mean_curvature: Float[Tensor, "row position"]
+    """This is the mean of the Hessian's diagonal, without the Fisher information."""
+    signs: Float[Tensor, " row"]
+    """The Fisher information enters each row's Hessian with this sign."""
+
+    def in_basis(self, basis: Float[Tensor, "coordinate d_model"]) -> Self:
+        return replace(self, slopes=self.slopes @ basis.T)
+
+    def edge_terms(
+        self, directions: Float[Tensor, "edge coordinate"], code: Float[Tensor, "edge row position"]
+    ) -> Float[Tensor, "2 edge row"]:
+        """Give the first-order and second-order terms of removing each edge. This overwrites `code`."""
+        projection = "edge coordinate, row position coordinate -> edge row position"
+        along = (einsum(directions, slope, projection) for slope in self.slopes)
+        first_order = -torch.linalg.vecdot(next(along), code)
+        fisher = torch.zeros_like(code)
+        for sample in along:
+            fisher.addcmul_(sample, sample)
+        curvature = fisher.mul_(self.signs[:, None] / _FISHER_SAMPLES)
+        curvature.addcmul_(directions.square().sum(1)[:, None, None], self.mean_curvature)
+        return torch.stack([first_order, torch.linalg.vecdot(curvature, code.square_()) / 2])
+
+    def total_effect(self, removed: Float[Tensor, "row position coordinate"]) -> float:
+        along = torch.linalg.vecdot(self.slopes, removed)
+        fisher = along[1:].square().sum(0) * self.signs[:, None] / _FISHER_SAMPLES
+        return float(((fisher + self.mean_curvature * removed.square().sum(2)) / 2 - along[0]).sum())
 
 
 def screen(runner: AblationRunner, seed: int) -> Screen:
-    generator, layout = torch.Generator().manual_seed(seed), runner.hooked.layout
-    batches, wholes = [], np.zeros(len(layout.names))
-    for rows in runner.gradient_batches:
-        found, orders = _differentiate(runner, rows, generator), []
-        for component, (name, columns) in enumerate(zip(layout.names, layout.columns, strict=True)):
-            place = runner.hooked.places[name]
-            slopes, bend = found.slopes[place] @ runner.hooked.bases[name].T, found.bend[place]
-            directions, code = _edges_of(runner, component, rows)
-            along = (torch.einsum("ew,rpw->erp", directions, each) for each in slopes)
-            first = -torch.linalg.vecdot(next(along), code)
-            fisher = torch.zeros_like(code)
-            for sample in along:
-                fisher.addcmul_(sample, sample)
-            curvature = fisher.mul_(found.signs[:, None] / _FISHER_SAMPLES)
-            curvature.addcmul_(directions.square().sum(1)[:, None, None], bend)
-            orders.append(torch.stack([first, torch.linalg.vecdot(curvature, code.square_()) / 2]))
+    """Estimate the effect of ablating each present edge, and each whole component, to second order.
 
-            deviation = runner.deviation[rows, :, columns]
-            whole = torch.linalg.vecdot(slopes, deviation)
-            curved = whole[1:].square().sum(0) * found.signs[:, None] / _FISHER_SAMPLES
-            wholes[component] += float(((curved + bend * deviation.square().sum(2)) / 2 - whole[0]).sum())
-        batches.append(torch.cat(orders, 1))
-    first_order, second_order = runner.examples.by_example(torch.cat(batches, 2))
+    Taking δ out of the stream changes the loss by about the sum over tokens of
+
+        −g·δ + (s · E[(u·δ)²] + h · |δ|²) / 2
+
+    where g is the gradient, the u are samples of the Fisher information, s is its sign, and h is the network's mean
+    curvature. For an edge, δ = (â − its baseline) · v. `seed` fixes the samples.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    hooked, layout = runner.hooked, runner.hooked.layout
+    wholes = np.zeros(len(layout.names))
+    batches = []
+    for rows in runner.gradient_batches:
+        by_point = _differentiate(runner, rows, generator)
+        terms = []
+        for component, (name, columns) in enumerate(zip(layout.names, layout.columns, strict=True)):
+            derivatives = by_point[hooked.stream_positions[name]].in_basis(hooked.bases[name])
+            terms.append(derivatives.edge_terms(*_edges_of(runner, component, rows)))
+            wholes[component] += derivatives.total_effect(runner.deviation[rows, :, columns])
+        batches.append(torch.cat(terms, dim=1))
+    first_order, second_order = runner.examples.by_example(torch.cat(batches, dim=2))
     return Screen(first_order, second_order, wholes)
 
 
-def _edges_of(runner: AblationRunner, component: int, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The [edge, coordinate] directions and [edge, row, position] code of its present features."""
-    held = torch.from_numpy(np.flatnonzero(runner.dictionary.mask[component]))
-    code = runner.code[:, int(rows[0]) : int(rows[-1]) + 1].index_select(0, held.to(runner.code.device))
-    return runner.dictionary.decoders[held, runner.hooked.layout.columns[component]], code
+def _edges_of(
+    runner: AblationRunner, component: int, rows: Int[Tensor, " row"]
+) -> tuple[Float[Tensor, "edge coordinate"], Float[Tensor, "edge row position"]]:
+    """Give the directions of a component's present edges, and a copy of their code on these consecutive rows."""
+    features = torch.from_numpy(np.flatnonzero(runner.dictionary.mask[component]))
+    code = runner.code[:, int(rows[0]) : int(rows[-1]) + 1].index_select(0, features.to(runner.code.device))
+    return runner.dictionary.decoders[features, runner.hooked.layout.columns[component]], code
 
 
 @torch.enable_grad()
-def _differentiate(runner: AblationRunner, rows: Tensor, generator: torch.Generator) -> _Derivatives:
-    shape, metric = (len(rows), runner.examples.ids.shape[1], runner.hooked.d_model), runner.examples.metric
-    places = sorted(set(runner.hooked.places.values()))
-    inputs = [runner.code.new_zeros(shape, requires_grad=True) for _ in places]
-    logits = runner.logits(rows, dict(zip(places, inputs, strict=True)))
+def _differentiate(
+    runner: AblationRunner, rows: Int[Tensor, " row"], generator: torch.Generator
+) -> dict[StreamPosition, _Derivatives]:
+    metric = runner.examples.metric
+    points = sorted(set(runner.hooked.stream_positions.values()))
+    shape = len(rows), runner.examples.ids.shape[1], runner.hooked.d_model
+    inputs = [runner.code.new_zeros(shape, requires_grad=True) for _ in points]
+    logits = runner.logits(rows, dict(zip(points, inputs, strict=True)))
 
-    def pull_back(outputs: list[Tensor], vectors: list[Tensor] | None, differentiable: bool = False) -> list[Tensor]:
+    def pull_back(
+        outputs: list[Float[Tensor, "*output"]],
+        vectors: list[Float[Tensor, "*output"]] | None,
+        differentiable: bool = False,
+    ) -> list[Float[Tensor, "row position d_model"]]:
         options = {"retain_graph": True, "create_graph": differentiable, "materialize_grads": True}
         return list(torch.autograd.grad(outputs, inputs, vectors, **options))
 
@@ -92,42 +128,62 @@ def _differentiate(runner: AblationRunner, rows: Tensor, generator: torch.Genera
         gradients = pull_back([logits], list(torch.autograd.grad(total, logits)), differentiable=True)
         signs, draws = metric.curvature(logits, rows, _FISHER_SAMPLES, generator)
     else:
-        signs, draws = logits.new_zeros(len(rows)), iter(())
         gradients = pull_back([total], None, differentiable=True)
+        signs, draws = logits.new_zeros(len(rows)), iter(())
     samples = [pull_back([logits], [draw]) for draw in draws]
-    bend = logits.new_zeros(len(places), *shape[:2])
+    # For random signs r, the mean of r ⊙ Hr is the Hessian's diagonal (Hutchinson's estimator).
+    curvatures = logits.new_zeros(len(points), *shape[:2])
     for _ in range(_HESSIAN_PROBES):
-        probe = random_signs((len(places), *shape), generator).to(logits.device)
-        bend += (probe * torch.stack(pull_back(gradients, list(probe)))).mean(3) / _HESSIAN_PROBES
-    slopes = {place: torch.stack(each).detach() for place, *each in zip(places, gradients, *samples, strict=True)}
-    return _Derivatives(slopes, dict(zip(places, bend, strict=True)), signs)
+        probe = random_signs((len(points), *shape), generator).to(logits.device)
+        curvatures += (probe * torch.stack(pull_back(gradients, list(probe)))).mean(3) / _HESSIAN_PROBES
+    return {
+        point: _Derivatives(torch.stack(slopes).detach(), curvature, signs)
+        for point, curvature, *slopes in zip(points, curvatures, gradients, *samples, strict=True)
+    }
 
 
-def indirect_effects(runner: AblationRunner, integrated: bool) -> np.ndarray:
-    """[component, feature], to first order or by integrated gradients. An absent edge has none.
+def indirect_effects(runner: AblationRunner, integrated: bool) -> Float[np.ndarray, "component feature"]:
+    """Estimate each edge's effect as −Σ (â − its baseline) · (g·v) over tokens, per unit of the examples' size.
 
-    The path takes out one component's present edges together, so their effects add up to that of doing so.
+    g is the gradient of the unedited loss or, if `integrated`, its mean along the path that takes out all of one
+    component's present edges. Their effects then add up to that of doing so. An absent edge has no effect.
     """
     hooked, mask = runner.hooked, runner.dictionary.mask
-    effects, written = np.zeros(mask.shape), runner.reconstruction()
+    written = runner.reconstruction()
+    effects = np.zeros(mask.shape)
     for rows in runner.gradient_batches:
-        unedited = written.new_zeros(len(rows), written.shape[1], hooked.d_model)
-        plain = {} if integrated else _gradients(runner, rows, dict.fromkeys(hooked.places.values(), unedited))
+        nothing = written.new_zeros(len(rows), written.shape[1], hooked.d_model)
+        plain = {} if integrated else _gradients(runner, rows, dict.fromkeys(hooked.stream_positions.values(), nothing))
         for component, (name, columns) in enumerate(zip(hooked.layout.names, hooked.layout.columns, strict=True)):
-            place, removed = hooked.places[name], written[rows, :, columns] @ hooked.bases[name]
-            path = ({place: -(step + 0.5) / _INTEGRATION_STEPS * removed} for step in range(_INTEGRATION_STEPS))
-            slopes = [_gradients(runner, rows, point)[place] for point in path] if integrated else [plain[place]]
-            slope = torch.stack(slopes).mean(0) @ hooked.bases[name].T
+            point, basis = hooked.stream_positions[name], hooked.bases[name]
+            if integrated:
+                gradient = _mean_gradient(runner, rows, point, written[rows, :, columns] @ basis)
+            else:
+                gradient = plain[point]
+            slope = rearrange(gradient @ basis.T, "row position coordinate -> (row position) coordinate")
             directions, code = _edges_of(runner, component, rows)
-            sums = torch.linalg.vecdot(code.flatten(1) @ slope.flatten(0, 1), directions)
+            sums = torch.linalg.vecdot(rearrange(code, "edge row position -> edge (row position)") @ slope, directions)
             effects[component, mask[component]] -= sums.cpu().numpy()
     return effects / runner.examples.sizes.sum()
 
 
+def _mean_gradient(
+    runner: AblationRunner,
+    rows: Int[Tensor, " row"],
+    point: StreamPosition,
+    removed: Float[Tensor, "row position d_model"],
+) -> Float[Tensor, "row position d_model"]:
+    """Average the gradient, by the midpoint rule, along the path that takes `removed` out of the stream."""
+    shares = ((step + 0.5) / _INTEGRATION_STEPS for step in range(_INTEGRATION_STEPS))
+    return torch.stack([_gradients(runner, rows, {point: -share * removed})[point] for share in shares]).mean(0)
+
+
 @torch.enable_grad()
 def _gradients(
-    runner: AblationRunner, rows: Tensor, added: dict[StreamPosition, Tensor]
-) -> dict[StreamPosition, Tensor]:
-    inputs = {place: change.clone().requires_grad_() for place, change in added.items()}
+    runner: AblationRunner,
+    rows: Int[Tensor, " row"],
+    added: dict[StreamPosition, Float[Tensor, "row position d_model"]],
+) -> dict[StreamPosition, Float[Tensor, "row position d_model"]]:
+    inputs = {point: change.clone().requires_grad_() for point, change in added.items()}
     total = runner.examples.metric(runner.logits(rows, inputs), rows).sum()
     return dict(zip(inputs, torch.autograd.grad(total, list(inputs.values())), strict=True))

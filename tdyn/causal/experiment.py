@@ -18,15 +18,24 @@ NamedEdges: TypeAlias = Iterable[tuple[str, int]] | pd.DataFrame
 
 
 class Experiment:
-    """A task's test examples at one checkpoint. An effect is the rise in the task's loss."""
+    """A task's test examples at one checkpoint. An effect is the rise in the task's loss.
+
+    Edges are given as (component name, feature) pairs, or as a table with the columns `component` and `feature`.
+    """
 
     def __init__(self, runner: AblationRunner, floor: float, seed: int) -> None:
-        self._runner, self._floor, self._seed = runner, floor, seed
-        self._names, self._mask = runner.hooked.layout.names, runner.dictionary.mask
+        self._runner = runner
+        self._floor = floor
+        self._seed = seed
+        self._names = runner.hooked.layout.names
+        self._mask = runner.dictionary.mask
         self.loss: Estimate = runner.loss
 
     def ablate(self, edges: NamedEdges = (), features: Iterable[int] = (), components: Iterable[str] = ()) -> Estimate:
-        """Take them all out together. A feature goes from every component that holds it."""
+        """Ablate all of these together, and give the effect with its 95% interval.
+
+        A feature goes from every component that holds it.
+        """
         chosen = set(self._edges(edges))
         for feature in map(self._feature, features):
             chosen |= {(component, feature) for component in np.flatnonzero(self._mask[:, feature]).tolist()}
@@ -35,18 +44,23 @@ class Experiment:
         return self._runner.estimate(self._runner.ablate([edit])[0])
 
     def ablate_each(self, edges: NamedEdges) -> pd.DataFrame:
-        """A row for each edge, taken out alone."""
+        """Ablate each edge alone, and give a row for each, with its `effect` and the interval's `low` and `high`."""
         chosen = self._edges(edges)
-        found = self._runner.estimate(self._runner.ablate([self._runner.edges([edge]) for edge in chosen]))
-        table = pd.DataFrame([(self._names[c], feature) for c, feature in chosen], columns=["component", "feature"])
-        return table.assign(effect=found.effect, low=found.low, high=found.high)
+        estimates = self._runner.estimate(self._runner.ablate([self._runner.edges([edge]) for edge in chosen]))
+        named = [(self._names[component], feature) for component, feature in chosen]
+        table = pd.DataFrame(named, columns=["component", "feature"])
+        return table.assign(effect=estimates.effect, low=estimates.low, high=estimates.high)
 
     def screen(self) -> pd.DataFrame:
-        """The second-order estimate for every present edge."""
+        """Estimate the effect of every present edge to second order, without ablating any."""
         return tabulate_screen(screen(self._runner, self._seed), self._runner)
 
     def indirect_effects(self, method: Method = "integrated") -> xr.DataArray:
-        """(component, feature), and zero where the edge is absent."""
+        """Attribute an effect to each (component, feature). It is zero where the edge is absent.
+
+        "gradient" is first order. "integrated", the default, follows the path that removes one component's present
+        edges, so that their effects add up to the effect of that removal.
+        """
         if method not in ("gradient", "integrated"):
             raise InputError(f"there is no method {method!r}: choose gradient or integrated")
         effects = indirect_effects(self._runner, integrated=method == "integrated")
@@ -55,11 +69,11 @@ class Experiment:
 
     def _edges(self, edges: NamedEdges) -> list[Edge]:
         pairs = zip(edges["component"], edges["feature"], strict=True) if isinstance(edges, pd.DataFrame) else edges
-        found = [(self._component(name), self._feature(feature)) for name, feature in pairs]
-        for component, feature in found:
+        indexed = [(self._component(name), self._feature(feature)) for name, feature in pairs]
+        for component, feature in indexed:
             if not self._mask[component, feature]:
                 raise InputError(f"{self._names[component]} does not hold feature {feature} at this step")
-        return found
+        return indexed
 
     def _component(self, name: str) -> int:
         if name not in self._names:

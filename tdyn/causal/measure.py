@@ -6,6 +6,8 @@ from itertools import compress
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, example_losses
 from tdyn.causal.attribution import Screen, screen
@@ -16,57 +18,69 @@ from tdyn.config.schema import InterveneConfig
 from tdyn.model.hooked import HookedCheckpoint
 
 _CURVATURE_DOUBT = 0.5
+"""A screened interval is widened by this share of its second-order term. More would call fewer edges idle."""
 
 
 def measure_task(
     hooked: HookedCheckpoint,
     dictionary: CheckpointDecoders,
     task: Task,
-    own_features: np.ndarray,
+    domain_features: Int[np.ndarray, " chosen"],
     followed: list[str],
     config: InterveneConfig,
     seed: int,
 ) -> dict[str, pd.DataFrame]:
-    """The stage's tables. `own_features` are the task's domain's, and `followed` components always get coverage."""
+    """Make the intervene stage's tables for one task at one checkpoint, by name.
+
+    Every present edge is screened on some of the task's examples. The leading edges, features and components, in the
+    numbers that `config` gives, are then ablated exactly on others. `domain_features` are those of the task's domain,
+    which are ablated together. The `followed` components have their coverage measured even if they do not lead.
+    """
     screening = AblationRunner(hooked, dictionary, task.screen, task.config.to)
     screened = screen(screening, seed)
     edges = tabulate_screen(screened, screening).assign(floor=task.floor)
-    test, generator = AblationRunner(hooked, dictionary, task.test, task.config.to), torch.Generator().manual_seed(seed)
-    present, two_stage_test = np.argwhere(dictionary.mask), TwoStageTest(test, task, generator)
+    test = AblationRunner(hooked, dictionary, task.test, task.config.to)
+    generator = torch.Generator().manual_seed(seed)
+    two_stage_test = TwoStageTest(test, task, generator)
+    present = np.argwhere(dictionary.mask)
 
-    def ablate_features(groups: Sequence[np.ndarray]) -> pd.DataFrame:
-        sets = [present[np.isin(present[:, 1], group)] for group in groups]
-        table = two_stage_test.ablate([each.tolist() for each in sets])
-        readable = [float(dictionary.readout.explained[group].median()) for group in groups]
-        table = table.assign(method="exact", edges=[len(each) for each in sets], floor=task.floor)
-        return table.assign(readable=readable, steady=np.array([test.steady[group].any() for group in groups], bool))
+    def ablate_features(groups: Sequence[Int[np.ndarray, " _member"]]) -> pd.DataFrame:
+        """Give a row for each group of features, which is taken out of all components at once."""
+        edge_sets = [present[np.isin(present[:, 1], group)].tolist() for group in groups]
+        return two_stage_test.ablate(edge_sets).assign(
+            method="exact",
+            edges=[len(edge_set) for edge_set in edge_sets],
+            floor=task.floor,
+            readable=[float(dictionary.readout.explained[group].median()) for group in groups],
+            steady=np.array([test.steady[group].any() for group in groups], bool),
+        )
 
     features = edges.groupby("feature")["low"].sum().nlargest(config.features).index.to_numpy(copy=True)
     leading = np.argsort(-screened.wholes, kind="stable")[: config.components].tolist()
     components = sorted({*leading, *map(hooked.layout.names.index, followed)})
-    own = np.intersect1d(own_features, present[:, 1])
-    domains = [own] if len(own) else []
+    in_domain = np.intersect1d(domain_features, present[:, 1])
+    domains = [in_domain] if len(in_domain) else []
     return {
         "effects": _measure_edges(edges, present, two_stage_test, config, generator),
         "feature_effects": ablate_features(list(features[:, None])).assign(feature=features),
-        "domain_effects": ablate_features(domains).assign(domain=task.config.domain, features=len(own)),
+        "domain_effects": ablate_features(domains).assign(domain=task.config.domain, features=len(in_domain)),
         "coverage": _measure_coverage(test, components, task.floor),
         "losses": _measure_losses(test, task),
     }
 
 
 def tabulate_screen(screened: Screen, runner: AblationRunner) -> pd.DataFrame:
-    """A row for every present edge. Its interval also allows for the expansion being wrong."""
+    """Make a table with a row for every present edge. Its interval also allows for the expansion being wrong."""
     components, features = np.nonzero(runner.dictionary.mask)
-    found = runner.estimate(screened.first_order + screened.second_order)
+    estimates = runner.estimate(screened.first_order + screened.second_order)
     doubt = _CURVATURE_DOUBT * np.abs(screened.second_order).sum(1) / runner.examples.sizes.sum()
     return pd.DataFrame(
         {
             "component": np.array(runner.hooked.layout.names)[components],
             "feature": features,
-            "effect": found.effect,
-            "low": found.low - doubt,
-            "high": found.high + doubt,
+            "effect": estimates.effect,
+            "low": estimates.low - doubt,
+            "high": estimates.high + doubt,
             "method": "gradient",
             "readable": runner.dictionary.readout.explained.cpu().numpy()[features],
             "steady": runner.steady[features],
@@ -76,11 +90,12 @@ def tabulate_screen(screened: Screen, runner: AblationRunner) -> pd.DataFrame:
 
 def _measure_edges(
     edges: pd.DataFrame,
-    present: np.ndarray,
+    present: Int[np.ndarray, "edge 2"],
     two_stage_test: TwoStageTest,
     config: InterveneConfig,
     generator: torch.Generator,
 ) -> pd.DataFrame:
+    """Replace the screen's figures by exact ones for its surest edges, and for a random audit of its idle ones."""
     idle = is_idle(edges)
     audited = edges.index[idle][torch.randperm(int(idle.sum()), generator=generator)[: config.audit].numpy()]
     decidable = is_removable(edges) | (edges["high"] > edges["floor"])
@@ -93,10 +108,15 @@ def _measure_edges(
 
 
 def _measure_coverage(test: AblationRunner, chosen: list[int], floor: float) -> pd.DataFrame:
-    """Coverage is undefined where ablating the whole component has no clear effect."""
+    """Divide the effect of each component's present edges together by that of the whole component.
+
+    That is its coverage, which is undefined where ablating the whole component has no clear effect.
+    """
     written = test.reconstruction()
-    edges, whole = (_ablate_components(test, chosen, amounts) for amounts in (written, test.deviation))
-    matters, error = whole.low > floor, np.full(len(chosen), np.nan)
+    edges = _ablate_components(test, chosen, written)
+    whole = _ablate_components(test, chosen, test.deviation)
+    matters = whole.low > floor
+    error = np.full(len(chosen), np.nan)
     error[matters] = _ablate_components(test, list(compress(chosen, matters)), test.deviation - written).effect
     return pd.DataFrame(
         {
@@ -111,11 +131,14 @@ def _measure_coverage(test: AblationRunner, chosen: list[int], floor: float) -> 
     )
 
 
-def _ablate_components(test: AblationRunner, components: list[int], amounts: torch.Tensor) -> Estimate:
-    return test.estimate(test.ablate([test.components([each], amounts) for each in components]))
+def _ablate_components(
+    test: AblationRunner, components: list[int], amounts: Float[Tensor, "row position width"]
+) -> Estimate:
+    return test.estimate(test.ablate([test.components([component], amounts) for component in components]))
 
 
 def _measure_losses(test: AblationRunner, task: Task) -> pd.DataFrame:
+    """Measure the task's loss, and how much of it the masked reconstruction recovers from the components' means."""
     spliced, blank = map(test.estimate, test.ablate(test.splices()))
     row = {
         "loss": test.loss.effect,

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 import torch
+from einops import rearrange
+from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -13,28 +16,43 @@ from crosscoders import InputError
 from tdyn.inputs.probe.tokenization import PADDING
 
 _SIGN_PATTERNS = 64
+"""Tokens share this many patterns of random signs. More would be nearer to independent draws, and slower."""
+_FINGERPRINT_ROWS = 2
+"""A user's metric is tried on this many rows at a time, since each row has logits for the whole vocabulary."""
+
+MetricFunction: TypeAlias = Callable[
+    [Float[Tensor, "row position vocabulary"], Int[Tensor, "row position"]], Float[Tensor, " row"]
+]
 
 
 @dataclass(frozen=True)
 class LogProbabilities:
-    """−Σ weight · log p(target), with both as [row, position, term]. A row's weights lean one way or cancel."""
+    """The loss −Σ weight · log p(target), summed over a row's positions and terms.
 
-    targets: Tensor
-    weights: Tensor
+    A row's weights lean one way or cancel. The methods take the indices of some rows, and the logits at those rows'
+    scored positions.
+    """
+
+    targets: Int[Tensor, "row position term"]
+    weights: Float[Tensor, "row position term"]
 
     @cached_property
-    def scored(self) -> Tensor:
-        """[row, position]: where logits are needed."""
+    def scored(self) -> Bool[Tensor, "row position"]:
+        """Say where logits are needed."""
         return (self.weights != 0).any(2)
 
-    def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
-        """Each row's loss, from the [token, vocabulary] logits at its scored positions."""
+    def __call__(self, logits: Float[Tensor, "token vocabulary"], rows: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         return self.of_runs([logits], rows)
 
-    def of_runs(self, runs: Iterable[Tensor], rows: Tensor) -> Tensor:
-        """The same, from those logits in consecutive runs."""
-        scored, done, parts = self.scored[rows], 0, []
-        targets, weights = self.targets[rows][scored], self.weights[rows][scored]
+    def of_runs(
+        self, runs: Iterable[Float[Tensor, "_token vocabulary"]], rows: Int[Tensor, " row"]
+    ) -> Float[Tensor, " row"]:
+        """Give each row's loss, from logits that arrive in consecutive runs."""
+        scored = self.scored[rows]
+        targets = self.targets[rows][scored]
+        weights = self.weights[rows][scored]
+        parts = []
+        done = 0
         for logits in runs:
             parts.append(logits.log_softmax(1).gather(1, targets[done : done + len(logits)].to(logits.device)))
             done += len(logits)
@@ -42,15 +60,23 @@ class LogProbabilities:
         return -terms.new_zeros(scored.shape).masked_scatter(scored.to(terms.device), terms).sum(1)
 
     def curvature(
-        self, logits: Tensor, rows: Tensor, samples: int, generator: torch.Generator
-    ) -> tuple[Tensor, Iterator[Tensor]]:
-        """Each row's sign, and random u for which sign · E[uuᵀ] is the loss's Hessian in each token's logits."""
+        self,
+        logits: Float[Tensor, "token vocabulary"],
+        rows: Int[Tensor, " row"],
+        samples: int,
+        generator: torch.Generator,
+    ) -> tuple[Float[Tensor, " row"], Iterator[Float[Tensor, "token vocabulary"]]]:
+        """Give each row's sign, and random u for which sign · E[uuᵀ] is the loss's Hessian in each token's logits.
+
+        That Hessian is w · (diag p − ppᵀ), where w is the token's total weight. If every w is zero, no u is drawn.
+        """
         totals = self.weights[rows].sum(2)
-        signs, totals = totals.sum(1).sign().to(logits.device), totals[self.scored[rows]].to(logits.device)
+        signs = totals.sum(1).sign().to(logits.device)
+        totals = totals[self.scored[rows]].to(logits.device)
         probabilities = logits.detach().softmax(1)
         roots = (probabilities * totals.abs()[:, None]).sqrt_()
 
-        def draw() -> Tensor:
+        def draw() -> Float[Tensor, "token vocabulary"]:
             # Tokens share a few patterns of signs, which is far quicker than drawing one for every logit.
             patterns = random_signs((_SIGN_PATTERNS, logits.shape[1]), generator).to(logits.device)
             choice = torch.randint(2 * _SIGN_PATTERNS, (len(logits),), generator=generator).to(logits.device)
@@ -62,22 +88,23 @@ class LogProbabilities:
 
 @dataclass(frozen=True)
 class UserMetric:
-    """The user's function of [sequence, position, vocabulary] logits and [sequence, position] ids."""
+    """A loss that the user's function computes from logits and ids. It is called as `LogProbabilities` is."""
 
-    function: Callable[[Tensor, Tensor], Tensor]
-    ids: Tensor
+    function: MetricFunction
+    ids: Int[Tensor, "row position"]
     name: str
     version: str
-    """A digest of its file. A function passed in Python may depend on anything, so it gets a new one each time."""
+    """This is a digest of its file. A function passed in Python may depend on anything, so it always gets a new one."""
 
     @cached_property
-    def scored(self) -> Tensor:
+    def scored(self) -> Bool[Tensor, "row position"]:
         return torch.ones_like(self.ids, dtype=torch.bool)
 
-    def __call__(self, logits: Tensor, rows: Tensor) -> Tensor:
+    def __call__(self, logits: Float[Tensor, "token vocabulary"], rows: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         ids = self.ids[rows].to(logits.device)
+        by_row = rearrange(logits, "(row position) vocabulary -> row position vocabulary", row=len(rows))
         try:
-            losses = self.function(logits.view(*ids.shape, -1), ids)
+            losses = self.function(by_row, ids)
         except (IndexError, RuntimeError, TypeError) as error:
             raise InputError(
                 f"the metric of {self.name} failed on (logits, ids), whose padding is -1: {error}"
@@ -91,51 +118,53 @@ class UserMetric:
             raise InputError(f"the metric of {self.name} must be differentiable in the logits")
         return losses.double()
 
-    def of_runs(self, runs: Iterable[Tensor], rows: Tensor) -> Tensor:
+    def of_runs(
+        self, runs: Iterable[Float[Tensor, "_token vocabulary"]], rows: Int[Tensor, " row"]
+    ) -> Float[Tensor, " row"]:
         return self(torch.cat(list(runs)), rows)
 
     def fingerprint(self, vocabulary: int, count: int, device: torch.device) -> list[str]:
-        """What it makes of fixed logits on the first rows, which may show a change in what it imports."""
+        """Give the first `count` rows' losses on fixed logits, which may show a change in what the function imports."""
         fixed = 3 * torch.randn(self.ids.shape[1], vocabulary, generator=torch.Generator().manual_seed(0))
+        losses = []
         with torch.enable_grad():
-            losses = (
-                self(fixed.to(device).requires_grad_().repeat(len(r), 1), r) for r in torch.arange(count).split(2)
-            )
-            return [f"{loss:.4g}" for each in losses for loss in each.tolist()]
+            for rows in torch.arange(count).split(_FINGERPRINT_ROWS):
+                losses += self(fixed.to(device).requires_grad_().repeat(len(rows), 1), rows).tolist()
+        return [f"{loss:.4g}" for loss in losses]
 
 
 @dataclass(frozen=True)
 class Examples:
     """Independent examples, each made of one or two rows of tokens."""
 
-    ids: Tensor
-    """[row, position], padded on the right."""
-    editable: Tensor
-    """[row, position]: false on tokens of the kinds that the fit leaves out."""
-    owners: Tensor
-    """[row]: its example."""
-    sizes: np.ndarray
-    """[example]: the tokens scored, or 1 where the metric is per example."""
+    ids: Int[Tensor, "row position"]
+    """They are padded on the right."""
+    editable: Bool[Tensor, "row position"]
+    """It is false on tokens of the kinds that the fit leaves out."""
+    owners: Int[Tensor, " row"]
+    """Each row belongs to the example with this index."""
+    sizes: Real[np.ndarray, " example"]
+    """An example's size is the number of its scored tokens, or 1 where the metric is per example."""
     metric: LogProbabilities | UserMetric
-    counterfactual: Tensor | None = None
-    """Other ids, position for position."""
+    counterfactual: Int[Tensor, "row position"] | None = None
+    """These are the ids with the corrupt prompt, position for position."""
 
-    def by_example(self, values: Tensor) -> np.ndarray:
-        """Sum [..., row] into [..., example]."""
+    def by_example(self, values: Float[Tensor, "*batch row"]) -> Float[np.ndarray, "*batch example"]:
+        """Sum the values of each example's rows."""
         sums = torch.zeros(*values.shape[:-1], len(self.sizes), dtype=torch.float64)
         return sums.index_add_(-1, self.owners, values.cpu().double()).numpy()
 
 
-def next_token_loss(ids: Tensor) -> LogProbabilities:
+def next_token_loss(ids: Int[Tensor, "row position"]) -> LogProbabilities:
     following = pad(ids[:, 1:], (0, 1), value=PADDING)[..., None]
     return LogProbabilities(following.clamp_min(0), (following != PADDING).float())
 
 
 def against_random_tokens(right: LogProbabilities, vocabulary: int, seed: int) -> LogProbabilities:
-    """The logit of a random token minus that of the right one."""
+    """Make the loss that is the logit of a random token minus that of the right one."""
     rivals = torch.randint(vocabulary, right.targets.shape, generator=torch.Generator().manual_seed(seed))
     return LogProbabilities(torch.cat([right.targets, rivals], 2), torch.cat([right.weights, -right.weights], 2))
 
 
-def random_signs(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+def random_signs(shape: tuple[int, ...], generator: torch.Generator) -> Float[Tensor, "*shape"]:
     return torch.randint(2, shape, generator=generator, dtype=torch.float32).mul_(2).sub_(1)

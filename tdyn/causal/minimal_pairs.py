@@ -3,10 +3,12 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from crosscoders import InputError
 from tdyn.causal.metrics import Examples, LogProbabilities
@@ -19,20 +21,36 @@ _PROMPTS = ("clean", "answer", "wrong_answer")
 
 @dataclass(frozen=True)
 class Pair:
+    """The token ids of a good text and a bad one."""
+
     place: str
+    """It names the file and the line, for messages."""
     good: list[int]
     bad: list[int]
     corrupt: tuple[list[int], list[int]] | None
-    """The two again, with the corrupt prompt in place of the clean one."""
+    """These are the two again, with the corrupt prompt in place of the clean one."""
 
     @property
     def aligned(self) -> bool:
+        """Say whether there are corrupt texts that match the clean ones position for position."""
         return self.corrupt is not None and list(map(len, self.corrupt)) == [len(self.good), len(self.bad)]
 
 
+class _Term(NamedTuple):
+    """One token's log probability in a margin. Its side is 0 in the good text and 1 in the bad."""
+
+    row: int
+    position: int
+    side: int
+    token: int
+
+
 def read_pairs(path: Path, tokenizer: Any, limit: int | None) -> list[Pair]:
-    """Each text follows the tokenizer's BOS, or else its EOS, so that its first token is scored too."""
-    start = [each for each in (tokenizer.bos_token_id, tokenizer.eos_token_id) if each is not None][:1]
+    """Read and tokenize a file of pairs. A text of more than `limit` tokens is refused.
+
+    Each text follows the tokenizer's BOS, or else its EOS, so that its first token is scored too.
+    """
+    start = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None][:1]
     pairs = []
     for place, fields in read_records(path, "the task"):
         encoded = tokenizer(_texts(fields, place), add_special_tokens=False, verbose=False)["input_ids"]
@@ -48,6 +66,8 @@ def read_pairs(path: Path, tokenizer: Any, limit: int | None) -> list[Pair]:
 
 
 def _texts(fields: dict[str, Any], place: str) -> list[str]:
+    """Give the good text and the bad one, and then the same with the corrupt prompt if there is one."""
+
     def given(keys: tuple[str, ...]) -> bool:
         return all(isinstance(fields.get(key), str) and fields[key].strip() for key in keys)
 
@@ -67,33 +87,44 @@ def _texts(fields: dict[str, Any], place: str) -> list[str]:
 
 
 def pair_examples(pairs: list[Pair], tokenizer: Any) -> Examples:
-    """The loss is minus the margin, log p(good) − log p(bad). What the two share cancels, and is not scored."""
+    """Make an example of each pair, whose loss is minus the margin, log p(good) − log p(bad).
+
+    The opening that the two texts share cancels, and is not scored.
+    """
     rows: list[tuple[int, int]] = []
-    terms: list[tuple[int, int, int, int]] = []
+    terms: list[_Term] = []
     for owner, pair in enumerate(pairs):
-        texts = pair.good, pair.bad
-        differing = (index for index, (a, b) in enumerate(zip(*texts, strict=False)) if a != b)
-        first = next(differing, min(map(len, texts)))
-        for side, text in enumerate(texts):
+        first = _first_difference(pair)
+        for side, text in enumerate((pair.good, pair.bad)):
             # Texts that differ only in their last token need one row between them.
             if side == 0 or pair.good[:-1] != pair.bad[:-1]:
                 rows.append((owner, side))
-            terms += [(len(rows) - 1, index - 1, side, text[index]) for index in range(first, len(text))]
+            terms += [_Term(len(rows) - 1, index - 1, side, text[index]) for index in range(first, len(text))]
 
-    def table(texts: list[list[int]]) -> torch.Tensor:
-        length = max(map(len, texts))
-        return torch.tensor([text[:-1] + [PADDING] * (length - len(text)) for text in texts])
-
-    ids = table([(pairs[owner].good, pairs[owner].bad)[side] for owner, side in rows])
-    *where, sides, tokens = torch.tensor(terms).T
-    targets = torch.zeros(*ids.shape, 2, dtype=torch.long).index_put_((*where, sides), tokens)
-    weights = torch.zeros(targets.shape).index_put_((*where, sides), 1 - 2 * sides.float())
+    ids = _model_inputs([(pairs[owner].good, pairs[owner].bad)[side] for owner, side in rows])
+    term_rows, positions, sides, tokens = torch.tensor(terms).T
+    targets = torch.zeros(*ids.shape, 2, dtype=torch.long)
+    targets[term_rows, positions, sides] = tokens
+    weights = torch.zeros(targets.shape)
+    weights[term_rows, positions, sides] = 1 - 2 * sides.float()
     corrupt = [pair.corrupt for pair in pairs if pair.corrupt and pair.aligned]
+    all_aligned = len(corrupt) == len(pairs)
     return Examples(
         ids=ids,
         editable=torch.from_numpy(is_usable(ids.numpy(), tokenizer)),
         owners=torch.tensor([owner for owner, _ in rows]),
         sizes=np.ones(len(pairs)),
         metric=LogProbabilities(targets, weights),
-        counterfactual=table([corrupt[owner][side] for owner, side in rows]) if len(corrupt) == len(pairs) else None,
+        counterfactual=_model_inputs([corrupt[owner][side] for owner, side in rows]) if all_aligned else None,
     )
+
+
+def _first_difference(pair: Pair) -> int:
+    differing = (index for index, (good, bad) in enumerate(zip(pair.good, pair.bad, strict=False)) if good != bad)
+    return next(differing, min(len(pair.good), len(pair.bad)))
+
+
+def _model_inputs(texts: list[list[int]]) -> Int[Tensor, "row position"]:
+    """Pad the texts to one length, each without its last token, which is only predicted."""
+    length = max(map(len, texts))
+    return torch.tensor([text[:-1] + [PADDING] * (length - len(text)) for text in texts])

@@ -7,26 +7,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float, Real
 from scipy import stats
+from torch import Tensor
 
 _RESAMPLES = 1000
+"""More resamples would steady the standard error, and cost time once for each set of examples."""
+_TAIL = 0.025
+"""Each side of a 95% interval leaves out this much."""
 _FALSE_DISCOVERY_RATE = 0.05
+"""At this conventional level, about one in twenty of a task's `used` verdicts may be false."""
 _LEAST_READABLE = 0.25
+"""The readout must explain this share of a feature before it can be idle. More would leave more undecided."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Its figures are numbers, or arrays of them."""
+    """An effect with its 95% t interval, from `low` to `high`. The figures are numbers, or arrays of them."""
 
     effect: Any
     error: Any
+    """This is the effect's standard error."""
     examples: int
     share: float = 1
-    """Of the error rate, where this is one of several looks."""
+    """Where this is one of several looks at the data, it spends this share of the error rate."""
 
     @cached_property
     def _margin(self) -> Any:
-        return stats.t.ppf(1 - 0.025 * self.share, self.examples - 1) * self.error
+        return stats.t.ppf(1 - _TAIL * self.share, self.examples - 1) * self.error
 
     @property
     def low(self) -> Any:
@@ -37,21 +45,26 @@ class Estimate:
         return self.effect + self._margin
 
     def p_above(self, floor: float) -> Any:
-        """The p-value against the effect being at most `floor`."""
+        """Give the p-value against the effect being at most `floor`."""
         tail = stats.t.sf((self.effect - floor) / np.maximum(self.error, 1e-30), self.examples - 1)
         return np.minimum(tail / self.share, 1)
 
 
-def estimate(changes: np.ndarray, sizes: np.ndarray, share: float = 1) -> Estimate:
-    """The [..., example] changes per unit of size, with the standard error of a bootstrap over examples."""
-    # In torch, because NumPy's threads would spin against those of the forward passes.
+def estimate(
+    changes: Float[np.ndarray, "*batch example"], sizes: Real[np.ndarray, " example"], share: float = 1
+) -> Estimate:
+    """Estimate Σ changes / Σ sizes, with the standard error of a bootstrap over examples.
+
+    `share` is the part of the error rate that the interval spends, which by default is all of it.
+    """
+    # This is done in torch, because NumPy's threads would spin against those of the forward passes.
     values = torch.from_numpy(changes)
     variance = torch.linalg.vecdot(values @ _resampling_covariance(tuple(sizes)), values).clamp_min(0)
     return Estimate(changes.sum(-1) / sizes.sum(), np.sqrt(variance.numpy()), len(sizes), share)
 
 
 @lru_cache(32)
-def _resampling_covariance(sizes: tuple[float, ...]) -> torch.Tensor:
+def _resampling_covariance(sizes: tuple[float, ...]) -> Float[Tensor, "example example"]:
     """A resample's estimate is linear in the changes, so one covariance of its weights serves all of them."""
     count = len(sizes)
     draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
@@ -64,11 +77,16 @@ def is_removable(effects: pd.DataFrame) -> pd.Series:
 
 
 def is_idle(effects: pd.DataFrame) -> pd.Series:
+    """An edge is idle if it can be removed, and the interval of its effect lies inside ± the floor."""
     return (effects["low"] > -effects["floor"]) & (effects["high"] < effects["floor"]) & is_removable(effects)
 
 
 def add_verdicts(effects: pd.DataFrame) -> pd.DataFrame:
-    """Only exact ablation can say `used`. False discoveries are controlled within each task."""
+    """Add the column `verdict`, which is `used`, `idle` or `undecided`.
+
+    Only exact ablation can say `used`. The interval must lie above the floor, and the p-value must pass the
+    Benjamini-Hochberg procedure within the task.
+    """
     exact = effects[effects["method"] == "exact"]
     adjusted = exact.groupby("task")["p_value"].transform(stats.false_discovery_control)
     verdicts = pd.Series(np.where(is_idle(effects), "idle", "undecided"), effects.index, dtype="str")

@@ -2,10 +2,9 @@
 
 import runpy
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,7 @@ import torch
 
 from crosscoders import InputError
 from crosscoders.data import EXCLUDED, HELD_OUT
-from tdyn.causal.metrics import Examples, UserMetric, against_random_tokens, next_token_loss
+from tdyn.causal.metrics import Examples, MetricFunction, UserMetric, against_random_tokens, next_token_loss
 from tdyn.causal.minimal_pairs import pair_examples, read_pairs
 from tdyn.config.schema import Config, ProbeConfig
 from tdyn.config.tasks import TaskConfig
@@ -23,32 +22,46 @@ from tdyn.inputs.probe.tokenization import by_sequence, context_length, is_usabl
 from tdyn.model.activations import ModelActivations
 
 _MOST_DEFAULT_DOMAINS = 8
+"""Every task is screened and ablated at every checkpoint, so this bounds the time that the default takes."""
 _LEAST_EXAMPLES = 4
+"""The screen and the test each get at least this many, whatever the budget, so that they can have an interval."""
 _LEAST_DOCUMENTS = 4 * _LEAST_EXAMPLES
+"""This many give the screen and the test their least, and leave half for fitting the readout."""
 _MARGIN_FLOOR = 0.02
+"""A margin is in nats per pair, and not per token, so it has a default floor of its own."""
 
 
 @dataclass(frozen=True)
 class Task:
-    """The screen and the exact ablations get different examples, so that the one cannot flatter the other."""
+    """A task's examples. The screen and the exact test get different ones, so that neither flatters the other."""
 
     config: TaskConfig
     floor: float
+    """This is the least effect that matters."""
     screen: Examples
     test: Examples
     reserve: Examples | None
-    """Up to twice as many again, for what the test leaves unsettled."""
+    """It has up to twice as many examples as the test, for what that leaves unsettled."""
     all_pairs: Examples | None = None
+    """Accuracy on minimal pairs is measured on the whole file."""
     documents: list[int] = field(default_factory=list)
-    """Those of the probe that it takes."""
+    """The task takes these documents of the probe, so the readout must not be fitted on them."""
 
     @property
     def name(self) -> str:
         return self.config.label
 
 
+class _UserFunction(NamedTuple):
+    function: MetricFunction
+    version: str
+
+
 def wanted_tasks(config: Config, tokens: pd.DataFrame) -> list[TaskConfig]:
-    """The config's tasks or, by default, the loss on each of the probe's largest domains."""
+    """List the config's tasks or, by default, the loss on each of the probe's largest domains.
+
+    If no domain has enough documents, the default is the loss on the whole probe.
+    """
     if config.tasks is not None:
         return list(dict.fromkeys(config.tasks))
     sizes = _domain_sizes(tokens)
@@ -57,7 +70,7 @@ def wanted_tasks(config: Config, tokens: pd.DataFrame) -> list[TaskConfig]:
 
 
 def make_tasks(config: Config, source: ModelActivations) -> list[Task]:
-    tasks = [make_task(each, config, source) for each in wanted_tasks(config, source.table)]
+    tasks = [make_task(task, config, source) for task in wanted_tasks(config, source.table)]
     names = [task.name for task in tasks]
     for name in names:
         if names.count(name) > 1:
@@ -66,8 +79,11 @@ def make_tasks(config: Config, source: ModelActivations) -> list[Task]:
 
 
 def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Task:
-    if task.metric == "margin":
-        return _pair_task(task, config, source)
+    """Read a task's text, and share it among the screen, the test and the reserve."""
+    return _pair_task(task, config, source) if task.metric == "margin" else _text_task(task, config, source)
+
+
+def _text_task(task: TaskConfig, config: Config, source: ModelActivations) -> Task:
     table = source.table
     if task.path:
         documents = read_documents(ProbeConfig(path=task.path), source.tokenizer)
@@ -80,21 +96,20 @@ def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Tas
     end = min(4 * size, most)
     ids = by_sequence(table, "token_id")
     editable = torch.from_numpy(is_usable(ids.numpy(), source.tokenizer))
-    function = None if task.metric in ("loss", "logit") else _load_function(task.metric)
+    user = None if task.metric in ("loss", "logit") else _load_function(task.metric)
 
     def examples(chosen: pd.DataFrame, seed: int) -> Examples:
         rows = torch.tensor(chosen["sequence"].to_numpy())
-        text = ids[rows], editable[rows], torch.arange(len(rows))
-        if function:
-            own = UserMetric(function[0], ids[rows], task.label, version=function[1])
-            own.fingerprint(
-                source.vocabulary, 2, source.workspace.device
-            )  # a faulty function should fail before the fit
-            return Examples(*text, np.ones(len(rows)), own)
+        owners = torch.arange(len(rows))
+        if user:
+            user_metric = UserMetric(user.function, ids[rows], task.label, user.version)
+            # It is tried here so that a faulty function fails before the fit.
+            user_metric.fingerprint(source.vocabulary, count=2, device=source.workspace.device)
+            return Examples(ids[rows], editable[rows], owners, np.ones(len(rows)), user_metric)
         metric = next_token_loss(ids[rows])
         if task.metric == "logit":
             metric = against_random_tokens(metric, source.vocabulary, seed)
-        return Examples(*text, metric.scored.sum(1).numpy(), metric)
+        return Examples(ids[rows], editable[rows], owners, metric.scored.sum(1).numpy(), metric)
 
     return Task(
         task,
@@ -107,14 +122,16 @@ def make_task(task: TaskConfig, config: Config, source: ModelActivations) -> Tas
 
 
 def _domain_sizes(table: pd.DataFrame) -> pd.Series:
+    """Count each domain's documents that have a usable token."""
     if "domain" not in table:
         return pd.Series(dtype=int)
     return table[table["fold"] != EXCLUDED].groupby("domain", observed=True)["document"].nunique()
 
 
 def _rank_sequences(task: TaskConfig, table: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """One sequence a document keeps them independent. Text that the dictionary has not seen goes first."""
-    pool, text = table[table["fold"] != EXCLUDED].drop_duplicates("sequence"), task.path or "the probe"
+    """Draw one sequence from each document, which keeps them independent. Those that the fit has not seen go first."""
+    pool = table[table["fold"] != EXCLUDED].drop_duplicates("sequence")
+    text = task.path or "the probe"
     if task.domain is not None:
         if task.domain not in (domains := _domain_sizes(table).index):
             known = ", ".join(domains) or "none"
@@ -126,10 +143,10 @@ def _rank_sequences(task: TaskConfig, table: pd.DataFrame, seed: int) -> pd.Data
     return pool.sort_values("fold", key=lambda fold: fold != HELD_OUT, kind="stable", ignore_index=True)
 
 
-def _load_function(metric: str | Callable[..., Any]) -> tuple[Callable[..., Any], str]:
-    """With its version."""
+def _load_function(metric: str | MetricFunction) -> _UserFunction:
+    """`metric` is the function itself, or FILE.py:FUNCTION."""
     if callable(metric):
-        return metric, uuid.uuid4().hex
+        return _UserFunction(metric, uuid.uuid4().hex)
     path, _, name = metric.rpartition(":")
     try:
         function = runpy.run_path(path).get(name)
@@ -137,12 +154,12 @@ def _load_function(metric: str | Callable[..., Any]) -> tuple[Callable[..., Any]
         raise InputError(f"cannot run the task file {path}: {error}") from error
     if not callable(function):
         raise InputError(f"{path} defines no function {name!r}")
-    return function, digest_files([Path(path)])
+    return _UserFunction(function, digest_files([Path(path)]))
 
 
 def _pair_task(task: TaskConfig, config: Config, source: ModelActivations) -> Task:
     assert task.path is not None
-    pairs = read_pairs(task.path, source.tokenizer, source.limit)
+    pairs = read_pairs(task.path, source.tokenizer, source.models.longest_context)
     if task.to == "counterfactual":
         for pair in pairs:
             if not pair.aligned:
@@ -150,11 +167,16 @@ def _pair_task(task: TaskConfig, config: Config, source: ModelActivations) -> Ta
     distinct = list({(tuple(pair.good), tuple(pair.bad)): pair for pair in pairs}.values())
     if len(distinct) < 2 * _LEAST_EXAMPLES:
         raise InputError(f"the task {task.label} needs {2 * _LEAST_EXAMPLES} different pairs, and has {len(distinct)}")
-    everything = pair_examples(pairs, source.tokenizer)
+    all_pairs = pair_examples(pairs, source.tokenizer)
     source.check_ids(torch.tensor([max(*pair.good, *pair.bad) for pair in pairs]))
-    affordable = config.intervene.tokens * len(pairs) // everything.ids.numel()
+    affordable = config.intervene.tokens * len(pairs) // all_pairs.ids.numel()
     size = min(max(affordable, _LEAST_EXAMPLES), len(distinct) // 2)
     shuffled = [distinct[index] for index in np.random.default_rng(config.seed).permutation(len(distinct))]
-    test, screen = (pair_examples(shuffled[start : start + size], source.tokenizer) for start in (0, size))
-    reserve = pair_examples(shuffled[2 * size : 4 * size], source.tokenizer) if len(shuffled) >= 3 * size else None
-    return Task(task, _MARGIN_FLOOR if task.floor is None else task.floor, screen, test, reserve, everything)
+    return Task(
+        task,
+        floor=_MARGIN_FLOOR if task.floor is None else task.floor,
+        screen=pair_examples(shuffled[size : 2 * size], source.tokenizer),
+        test=pair_examples(shuffled[:size], source.tokenizer),
+        reserve=pair_examples(shuffled[2 * size : 4 * size], source.tokenizer) if len(shuffled) >= 3 * size else None,
+        all_pairs=all_pairs,
+    )

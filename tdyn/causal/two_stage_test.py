@@ -5,48 +5,66 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 
 from tdyn.causal.ablation import AblationRunner, Edge
 from tdyn.causal.significance import estimate
 from tdyn.causal.tasks import Task
 
 COLUMNS = ["effect", "low", "high", "p_value"]
-_FIRST_LOOK = 0.25
-"""Its share of the error rate. The two looks' shares add up to 1, so looking twice flatters nothing."""
-_SETTLED = 0.01
+_FIRST_LOOK_SHARE = 0.25
+"""The first look spends this share of the error rate and the second the rest, so looking twice flatters nothing."""
+_SETTLED_P_VALUE = 0.01
+"""A p-value this low needs no second look. It is below 5% since it must yet pass the control of false discoveries."""
 
 
 class TwoStageTest:
+    """It tests sets of edges against the task's floor, and against random directions that `generator` draws."""
+
     def __init__(self, test: AblationRunner, task: Task, generator: torch.Generator) -> None:
-        self._test, self._task, self._generator = test, task, generator
+        self._test = test
+        self._task = task
+        self._generator = generator
 
     @cached_property
     def _reserve(self) -> AblationRunner:
         assert self._task.reserve is not None
         return AblationRunner(self._test.hooked, self._test.dictionary, self._task.reserve, self._task.config.to)
 
-    def ablate(self, sets: list[list[Edge]]) -> pd.DataFrame:
-        """A row for each set of edges, taken out together."""
-        changes = self._test.ablate([self._test.edges(each) for each in sets])
+    def ablate(self, edge_sets: list[list[Edge]]) -> pd.DataFrame:
+        """Ablate each set of edges together, and give a row of `COLUMNS` for each set."""
+        changes = self._test.ablate([self._test.edges(edges) for edges in edge_sets])
         if self._task.reserve is None:
-            return self._judge([self._test], sets, changes, 1)
-        table, floor = self._judge([self._test], sets, changes, _FIRST_LOOK), self._task.floor
-        inside = (table["low"] > -floor) & (table["high"] < floor)
-        again = np.flatnonzero(~(inside | (table["high"] < -floor) | (table["p_value"] <= _SETTLED)))
+            return self._judge([self._test], edge_sets, changes, share=1)
+        table = self._judge([self._test], edge_sets, changes, _FIRST_LOOK_SHARE)
+        floor = self._task.floor
+        negligible = (table["low"] > -floor) & (table["high"] < floor)
+        settled = negligible | (table["high"] < -floor) | (table["p_value"] <= _SETTLED_P_VALUE)
+        again = np.flatnonzero(~settled)
         if len(again):
-            sets = [sets[index] for index in again]
-            changes = np.hstack([changes[again], self._reserve.ablate([self._reserve.edges(each) for each in sets])])
-            table.loc[again] = self._judge([self._test, self._reserve], sets, changes, 1 - _FIRST_LOOK).to_numpy()
+            unsettled = [edge_sets[index] for index in again]
+            on_reserve = self._reserve.ablate([self._reserve.edges(edges) for edges in unsettled])
+            on_both = np.hstack([changes[again], on_reserve])
+            second_look = self._judge([self._test, self._reserve], unsettled, on_both, 1 - _FIRST_LOOK_SHARE)
+            table.loc[again] = second_look.to_numpy()
         return table
 
     def _judge(
-        self, runners: list[AblationRunner], sets: list[list[Edge]], changes: np.ndarray, share: float
+        self,
+        runners: list[AblationRunner],
+        edge_sets: list[list[Edge]],
+        changes: Float[np.ndarray, "edit example"],
+        share: float,
     ) -> pd.DataFrame:
-        """Those that clear the floor must beat random directions too."""
-        sizes, floor = np.concatenate([runner.examples.sizes for runner in runners]), self._task.floor
-        found = estimate(changes, sizes, share)
-        clear, p_value = np.flatnonzero(found.low > floor), np.ones(len(sets))
-        random = [runner.ablate([runner.edges(sets[index], self._generator) for index in clear]) for runner in runners]
-        excess = estimate(changes[clear] - np.hstack(random), sizes, share)
-        p_value[clear] = np.maximum(found.p_above(floor)[clear], excess.p_above(0))
-        return pd.DataFrame(dict(zip(COLUMNS, (found.effect, found.low, found.high, p_value), strict=True)))
+        """A set that clears the floor must beat random directions too, so it gets the larger of the two p-values."""
+        floor = self._task.floor
+        sizes = np.concatenate([runner.examples.sizes for runner in runners])
+        estimates = estimate(changes, sizes, share)
+        clear = np.flatnonzero(estimates.low > floor)
+        controls = [
+            runner.ablate([runner.edges(edge_sets[index], self._generator) for index in clear]) for runner in runners
+        ]
+        excess = estimate(changes[clear] - np.hstack(controls), sizes, share)
+        p_value = np.ones(len(edge_sets))
+        p_value[clear] = np.maximum(estimates.p_above(floor)[clear], excess.p_above(0))
+        return pd.DataFrame(dict(zip(COLUMNS, (estimates.effect, estimates.low, estimates.high, p_value), strict=True)))

@@ -1,29 +1,26 @@
-"""Where activations come from: models run on the probe, or files made elsewhere."""
+"""What the stages ask of a source of activations, and the source that runs the models on the probe."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import copy
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import pandas as pd
 import torch
-from safetensors import SafetensorError, safe_open
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from crosscoders import InputError, Layout, Workspace
-from crosscoders.data import EXCLUDED, PackedActivations, assign_folds
+from crosscoders.data import EXCLUDED, PackedActivations
 from crosscoders.runtime import computing_in
 from crosscoders.tensors import cut_spans
 from tdyn.config.schema import Config
 from tdyn.digest import digest, digest_table
 from tdyn.inputs.probe.documents import read_documents
-from tdyn.inputs.probe.tokenization import by_sequence, choose_context, context_length, token_table, tokenize_probe
-from tdyn.inputs.series.checkpoints import Checkpoint, find_activation_files, find_series
+from tdyn.inputs.probe.tokenization import by_sequence, choose_context, context_length, tokenize_probe
+from tdyn.inputs.series.checkpoints import Checkpoint, find_series
 from tdyn.inputs.series.hub import Downloads
 from tdyn.model.cache import Cache, Entry, pack
 from tdyn.model.hooked import HookedCheckpoint
@@ -33,38 +30,46 @@ from tdyn.model.series import ModelSeries
 from tdyn.model.weights import Digests
 
 _SPAN_TOKENS = {"cpu": 4096, "cuda": 32768}
-_BESIDE_COMPONENTS = frozenset({"mask", "tokens"})
+"""A longer span has less overhead for each token, and takes more memory."""
+_BUDGET_BYTES_PER_VALUE = 32
+"""This holds a span in fp32 to an eighth of the memory budget, which leaves room for what is computed from it."""
 
 
 class Extraction(NamedTuple):
-    chunks: Iterator[Tensor]
-    """A first reading of every span."""
-    bases: dict[str, Tensor]
-    """Each component's basis in the residual stream, where it is known."""
+    """The first reading of a checkpoint."""
+
+    chunks: Iterator[Float[Tensor, "token width"]]
+    """There is one for each span, and it may overwrite the one before."""
+    bases: dict[str, Float[Tensor, "_coordinate d_model"]]
+    """Each component's basis takes its coordinates to the residual stream. Files of activations have none."""
     precision: str | None
+    """The model ran in this number type, if a model ran."""
 
 
 class Activations(ABC):
-    """A `crosscoders` source over a series. Only the first checkpoint is opened to set it up."""
+    """A `crosscoders` source over a series. Only the first checkpoint is opened to set it up.
+
+    The methods take a checkpoint by its index in the series, and not by its step.
+    """
 
     checkpoints: list[Checkpoint]
     table: pd.DataFrame
-    """See `tdyn.probe`."""
+    """It has a row for each token. `tdyn.inputs.probe.tokenization` lists the columns."""
     layout: Layout
     workspace: Workspace
     recipe: dict[str, str]
-    """Digests of all that the activations depend on, apart from the checkpoints."""
+    """These digests cover all that the activations depend on, apart from the checkpoints."""
 
     @property
     def steps(self) -> list[int]:
         return [checkpoint.step for checkpoint in self.checkpoints]
 
     @cached_property
-    def folds(self) -> Tensor:
+    def folds(self) -> Int[Tensor, " token"]:
         return torch.tensor(self.table["fold"].to_numpy())
 
     @property
-    def token_ids(self) -> Tensor | None:
+    def token_ids(self) -> Int[Tensor, " token"] | None:
         return torch.tensor(self.table["token_id"].to_numpy()) if "token_id" in self.table else None
 
     @cached_property
@@ -73,59 +78,89 @@ class Activations(ABC):
 
     @cached_property
     def spans(self) -> Sequence[slice]:
-        affordable = self.workspace.budget // (32 * self.layout.width)
+        """Cut the tokens into runs of whole sequences, each small enough for the memory budget."""
+        affordable = self.workspace.budget // (_BUDGET_BYTES_PER_VALUE * self.layout.width)
         tokens = min(_SPAN_TOKENS[self.workspace.device.type], affordable)
         return cut_spans(len(self.table), max(tokens // self.context, 1) * self.context)
 
+    def _sequences_in(self, span: slice) -> slice:
+        return slice(span.start // self.context, span.stop // self.context)
+
     @abstractmethod
-    def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]: ...
+    def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Float[Tensor, "token width"]]:
+        """Yield the activations of each span in fp32, on the workspace's device."""
 
     @contextmanager
     def extracting(self, checkpoint: int) -> Iterator[Extraction]:
-        yield Extraction(self.read(checkpoint, self.spans), {}, None)
+        yield Extraction(self.read(checkpoint, self.spans), bases={}, precision=None)
 
     def each(self, indices: Sequence[int], label: str) -> Iterable[int]:
-        """Checkpoints that are about to be opened in this order."""
+        """Go through checkpoints that are about to be opened in this order, with a progress bar."""
         return self.workspace.progress(indices, label)
 
     @abstractmethod
     def describe(self, indices: Sequence[int]) -> None:
-        """Refuse what is wrong with them, as far as that shows without reading their tensors."""
+        """Refuse any of these checkpoints that shows a fault before its tensors are read."""
 
     def digests(self, checkpoint: int) -> Digests:
-        """Of its weights, which are read and checked."""
+        """Read and check the checkpoint's weights, if it has any, and give a digest of each tensor."""
         return {}
 
     @abstractmethod
     def try_out(self, checkpoint: int) -> None:
-        """Refuse it if extraction would."""
+        """Refuse the checkpoint if extraction would."""
 
 
 class ModelActivations(Activations):
-    def __init__(self, config: Config, cache: Cache, downloads: Downloads, workspace: Workspace) -> None:
-        assert config.series is not None
-        assert config.probe is not None
-        self.checkpoints = find_series(config.series, base_model=config.base_model, trusted=config.trust_remote_code)
-        self.workspace, self._exact = workspace, config.precision == "fp32"
-        self._cache: Cache | None = cache
+    """The activations of a series of models on the tokens in `table`.
+
+    Without a `cache`, every reading runs the model. With `always_fp32`, no faster number type is tried.
+    """
+
+    def __init__(
+        self,
+        models: ModelSeries,
+        tokenizer: Any,
+        table: pd.DataFrame,
+        workspace: Workspace,
+        *,
+        cache: Cache | None,
+        always_fp32: bool,
+    ) -> None:
+        self.models = models
+        self.tokenizer = tokenizer
+        self.table = table
+        self.workspace = workspace
+        self._cache = cache
+        self._always_fp32 = always_fp32
         self._precisions: dict[int, str] = {}
-        self.models = ModelSeries(self.checkpoints, config.components, downloads, workspace.device)
-        self.layout, self.vocabulary, self.limit = (
-            self.models.layout,
-            self.models.vocabulary,
-            self.models.longest_context,
-        )
-        self.tokenizer = load_tokenizer(self.checkpoints[0], config.tokenizer)
-        self.models.check_context(0, config.probe.context or 0)
-        documents = read_documents(config.probe, self.tokenizer)
-        context = config.probe.context or choose_context(documents, self.tokenizer, self.limit)
-        self.table = tokenize_probe(documents, self.tokenizer, config.probe.tokens, context, config.seed)
-        self.ids = by_sequence(self.table, "token_id")
-        components = config.components.model_dump() | ({"precision": "fp32"} if self._exact else {})
-        self.recipe = {"probe": digest_table(self.table), "components": digest(components)}
+        self.checkpoints = models.checkpoints
+        self.layout = models.layout
+        self.vocabulary = models.vocabulary
+        self.ids: Int[Tensor, "sequence position"] = by_sequence(table, "token_id")
+        components = models.components.model_dump() | ({"precision": "fp32"} if always_fp32 else {})
+        self.recipe = {"probe": digest_table(table), "components": digest(components)}
         self.check_ids(self.ids)
 
-    def check_ids(self, ids: Tensor) -> None:
+    @classmethod
+    def from_config(cls, config: Config, cache: Cache, downloads: Downloads, workspace: Workspace) -> Self:
+        """Find the config's series and its tokenizer, and tokenize the probe."""
+        assert config.series is not None
+        assert config.probe is not None
+        checkpoints = find_series(config.series, base_model=config.base_model, trusted=config.trust_remote_code)
+        models = ModelSeries(checkpoints, config.components, downloads, workspace.device)
+        tokenizer = load_tokenizer(checkpoints[0], config.tokenizer)
+        models.check_context(0, config.probe.context or 0)
+        documents = read_documents(config.probe, tokenizer)
+        context = config.probe.context or choose_context(documents, tokenizer, models.longest_context)
+        table = tokenize_probe(documents, tokenizer, config.probe.tokens, context, config.seed)
+        return cls(models, tokenizer, table, workspace, cache=cache, always_fp32=config.precision == "fp32")
+
+    def on_text(self, table: pd.DataFrame) -> Self:
+        """Make a source of the same series on other tokens, of which nothing is cached."""
+        return type(self)(self.models, self.tokenizer, table, self.workspace, cache=None, always_fp32=self._always_fp32)
+
+    def check_ids(self, ids: Int[Tensor, "*batch"]) -> None:
         if ids.max() >= self.vocabulary:
             raise InputError(
                 f"the tokenizer gives id {ids.max()}, but {self.checkpoints[0]} has only {self.vocabulary} "
@@ -140,7 +175,7 @@ class ModelActivations(Activations):
         self.models.check_descriptions(indices, self.ids, self.tokenizer)
 
     def digests(self, checkpoint: int) -> Digests:
-        return {name: each["digest"] for name, each in self.models.inventory(checkpoint).items()}
+        return {name: summary.digest for name, summary in self.models.inventory(checkpoint).items()}
 
     def try_out(self, checkpoint: int) -> None:
         with self.hooked(checkpoint) as hooked:
@@ -149,32 +184,20 @@ class ModelActivations(Activations):
 
     @contextmanager
     def hooked(self, checkpoint: int) -> Iterator[HookedCheckpoint]:
+        """Hold the checkpoint in memory, and compute in fp32, for the length of a `with` block."""
         with computing_in("fp32", self.workspace.device), self.models.hooked(checkpoint) as hooked:
             yield hooked
 
-    def on_text(self, table: pd.DataFrame) -> "ModelActivations":
-        """The same series on other tokens, of which nothing is cached."""
-        other = copy(self)
-        for name in "folds", "context", "spans":
-            vars(other).pop(name, None)
-        other.table, other.ids, other._precisions = table, by_sequence(table, "token_id"), {}
-        other.recipe, other._cache = self.recipe | {"probe": digest_table(table)}, None
-        other.check_ids(other.ids)
-        return other
-
-    def _entry(self, checkpoint: int) -> Entry:
-        each = self.checkpoints[checkpoint]
-        return Entry(each.step, digest([self.recipe, self.spans[0].stop, version("tdyn")]), each.fingerprint)
-
-    def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
+    def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Float[Tensor, "token width"]]:
         device = self.workspace.device
         return (
-            PackedActivations(*(part.to(device) for part in each)).restored()
-            for each in self.read_packed(checkpoint, spans)
+            PackedActivations(values.to(device), origin.to(device)).restored()
+            for values, origin in self.read_packed(checkpoint, spans)
         )
 
     def read_packed(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[PackedActivations]:
-        entry = self._entry(checkpoint)
+        """Take the spans from the cache if it holds them all, and otherwise run the model."""
+        entry = self._cache_entry(checkpoint)
         if self._cache and self._cache.holds(entry, spans):
             yield from (self._cache.load(entry, span) for span in spans)
         else:
@@ -183,82 +206,32 @@ class ModelActivations(Activations):
 
     @contextmanager
     def extracting(self, checkpoint: int) -> Iterator[Extraction]:
-        room = torch.empty(self.spans[0].stop, self.layout.width, device=self.workspace.device)
+        buffer = torch.empty(self.spans[0].stop, self.layout.width, device=self.workspace.device)
         with self.hooked(checkpoint) as hooked:
-            chunks = (each.restored(room) for each in self._run(hooked, checkpoint, self.spans))
+            chunks = (packed.restored(buffer) for packed in self._run(hooked, checkpoint, self.spans))
             yield Extraction(chunks, hooked.bases, self._precision(hooked, checkpoint))
 
+    def _cache_entry(self, index: int) -> Entry:
+        checkpoint = self.checkpoints[index]
+        recipe = digest([self.recipe, self.spans[0].stop, version("tdyn")])
+        return Entry(checkpoint.step, recipe, checkpoint.fingerprint)
+
     def _precision(self, hooked: HookedCheckpoint, checkpoint: int) -> str:
-        if not self._exact and checkpoint not in self._precisions:
+        if not self._always_fp32 and checkpoint not in self._precisions:
             usable = self.folds.view_as(self.ids) != EXCLUDED
             self._precisions[checkpoint] = choose_precision(hooked, self.ids, usable, self.workspace)
         return self._precisions.get(checkpoint, "fp32")
 
     def _run(self, hooked: HookedCheckpoint, checkpoint: int, spans: Sequence[slice]) -> Iterator[PackedActivations]:
-        entry, precision = self._entry(checkpoint), self._precision(hooked, checkpoint)
-        size = 2 * self.ids.numel() * self.layout.width
+        """Run the model on each span. A reading of all the spans is also cached, if there is room."""
+        entry = self._cache_entry(checkpoint)
+        precision = self._precision(hooked, checkpoint)
+        size = torch.bfloat16.itemsize * self.ids.numel() * self.layout.width
         cache = self._cache if self._cache and spans == self.spans and self._cache.admit(entry, size) else None
         for span in self.workspace.progress(spans, f"Running step {entry.step}"):
             with computing_in(precision, hooked.device):
-                writes = hooked.read(self.ids[span.start // self.context : span.stop // self.context])
+                writes = hooked.read(self.ids[self._sequences_in(span)])
             packed = pack(writes)
             if cache and not cache.save(entry, span, packed):
                 cache = None
             yield packed
-
-
-class FileActivations(Activations):
-    """`step-N.safetensors` files of [sequence, position, width] tensors. Each sequence is a document.
-
-    The first file may also hold two of [sequence, position]: `mask`, false on padding, and `tokens`, their ids.
-    """
-
-    def __init__(self, folder: Path, seed: int, workspace: Workspace) -> None:
-        self.checkpoints, self.workspace = find_activation_files(folder), workspace
-        with self._open(0) as (file, self._shapes):
-            extras = {name: file.get_tensor(name) for name in _BESIDE_COMPONENTS.intersection(file.keys())}
-        grids = {tuple(shape[:-1]) for shape in self._shapes.values()} | {tuple(e.shape) for e in extras.values()}
-        if not self._shapes or len(grids) != 1 or len(grid := grids.pop()) != 2 or 0 in grid:
-            raise InputError(
-                f"{self.checkpoints[0]} must hold a [sequence, position, width] tensor for each component, "
-                f"all (and any mask or tokens) over the same tokens; it holds {self._shapes}"
-            )
-        self.layout = Layout.of({name: shape[-1] for name, shape in self._shapes.items()})
-        usable = extras.get("mask", torch.ones(grid)).bool().numpy().copy()
-        if grid[1] > 1:
-            usable[np.arange(grid[0]), usable.argmax(1)] = False
-        documents = np.arange(grid[0])
-        self.table = token_table(documents, assign_folds(torch.from_numpy(documents), seed).numpy(), usable)
-        if "tokens" in extras:
-            self.table["token_id"] = extras["tokens"].flatten().long().numpy()
-        self.recipe = {"probe": digest_table(self.table), "components": digest(self.layout.names)}
-
-    @contextmanager
-    def _open(self, checkpoint: int) -> Iterator[tuple[Any, dict[str, list[int]]]]:
-        try:
-            with safe_open(self.checkpoints[checkpoint].location, "pt") as file:
-                names = sorted(set(file.keys()) - _BESIDE_COMPONENTS)
-                yield file, {name: file.get_slice(name).get_shape() for name in names}
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {self.checkpoints[checkpoint]}: {error}") from error
-
-    def describe(self, indices: Sequence[int]) -> None:
-        for index in indices:
-            with self._open(index) as (_, shapes):
-                if shapes != self._shapes:
-                    raise InputError(
-                        f"{self.checkpoints[index]} holds {shapes}, but the first file holds {self._shapes}"
-                    )
-
-    def try_out(self, checkpoint: int) -> None:
-        if not all(chunk.isfinite().all() for chunk in self.read(checkpoint, self.spans)):
-            raise InputError(f"the activations of {self.checkpoints[checkpoint]} hold NaN or infinite values")
-
-    def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Tensor]:
-        for span in spans:
-            # Opened anew for each span, so that the pages already read leave memory.
-            with self._open(checkpoint) as (file, _):
-                rows = slice(span.start // self.context, span.stop // self.context)
-                parts = [file.get_slice(name)[rows].flatten(0, 1).float() for name in self.layout.names]
-            chunk = torch.cat(parts, dim=1).to(self.workspace.device)
-            yield chunk.masked_fill_(self.folds[span, None].to(chunk.device) < 0, 0)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 from filelock import FileLock
+from jaxtyping import Float
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -20,19 +21,20 @@ from torch import Tensor
 from crosscoders.data import PackedActivations
 
 _ORIGIN_ROWS = 63
-_ENTRY = re.compile(r"step-(\d+)-([0-9a-f]+)-([0-9a-f]+)")
+"""The typical value is the median of this many tokens: few enough to be quick, and enough to pass over sinks."""
+_ENTRY = re.compile(r"step-(?P<step>\d+)-(?P<recipe>[0-9a-f]+)-(?P<fingerprint>[0-9a-f]+)")
 _OWN_FILE = re.compile(r"\d+-\d+\.(safetensors|(\d+\.)?partial)|\.tmp\w{6}")
 
 
-def pack(writes: Tensor) -> PackedActivations:
-    """Overwrites its argument."""
+def pack(writes: Float[Tensor, "token width"]) -> PackedActivations:
+    """Round the writes to bfloat16 about a typical value of each column. This overwrites `writes`."""
     rows = torch.linspace(0, len(writes) - 1, _ORIGIN_ROWS, device=writes.device).long()
     origin = writes[rows].median(0).values
     return PackedActivations(writes.sub_(origin).bfloat16(), origin)
 
 
 class Entry(NamedTuple):
-    """One checkpoint on one probe."""
+    """One checkpoint on one probe. As a string, it is the name of its folder."""
 
     step: int
     recipe: str
@@ -43,12 +45,13 @@ class Entry(NamedTuple):
 
 
 class Cache:
-    """A folder for each entry, and in it a file for each span."""
+    """It has a folder for each entry, and in that a file for each span. The budget is in bytes."""
 
     def __init__(self, folder: Path, budget: float) -> None:
-        self._folder, self._budget = folder, budget
+        self._folder = folder
+        self._budget = budget
         self.reserved = 0.0
-        """Bytes of the disk that results will need."""
+        """The results will need this many bytes of the disk."""
 
     def _file(self, entry: Entry, span: slice) -> Path:
         return self._folder / str(entry) / f"{span.start}-{span.stop}.safetensors"
@@ -60,20 +63,23 @@ class Cache:
         return PackedActivations(**load_file(self._file(entry, span)))
 
     def admit(self, entry: Entry, size: int) -> bool:
-        """Start an entry, if it fits the budget and leaves the disk more free space than the cache has."""
+        """Start an entry of `size` bytes, if it fits the budget and leaves the disk more free space than the cache has.
+
+        Entries that it makes stale are removed either way.
+        """
         self._folder.mkdir(exist_ok=True)
         with FileLock(self._folder / "cache.lock"):
             for other in self._entries():
                 if other != entry and (other.step == entry.step or other.recipe != entry.recipe):
                     self._remove(other)
-            total = size * len({entry, *(each for each in self._entries() if each.recipe == entry.recipe)})
+            total = size * len({entry, *(other for other in self._entries() if other.recipe == entry.recipe)})
             if total > min(self._budget, shutil.disk_usage(self._folder).free - size - self.reserved):
                 return False
             (self._folder / str(entry)).mkdir(exist_ok=True)
         return True
 
     def save(self, entry: Entry, span: slice, packed: PackedActivations) -> bool:
-        """False if the disk is full, and then the entry is given up."""
+        """Return whether the span was saved. If the disk is full, the whole entry is given up."""
         partial = self._file(entry, span).with_suffix(f".{os.getpid()}.partial")
         try:
             save_file(packed._asdict(), partial)
@@ -84,8 +90,8 @@ class Cache:
         return True
 
     def _entries(self) -> list[Entry]:
-        names = (_ENTRY.fullmatch(path.name) for path in self._folder.iterdir())
-        return [Entry(int(name[1]), name[2], name[3]) for name in names if name]
+        matches = (_ENTRY.fullmatch(path.name) for path in self._folder.iterdir())
+        return [Entry(int(match["step"]), match["recipe"], match["fingerprint"]) for match in matches if match]
 
     def _remove(self, entry: Entry) -> None:
         for path in (self._folder / str(entry)).glob("*"):

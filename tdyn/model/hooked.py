@@ -1,4 +1,4 @@
-"""One checkpoint under study: reading and editing what its components write.
+"""One checkpoint as a running model: reading and editing what its components write.
 
 A component is kept in coordinates that have the lengths and angles of its write to the residual
 stream. Its basis, which has orthonormal rows, takes them back to the stream.
@@ -6,31 +6,65 @@ stream. Its basis, which has orthonormal rows, takes them back to the stream.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
+from einops import einsum, rearrange, repeat
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.hooks import RemovableHandle
 
 from crosscoders import InputError, Layout
 from tdyn.config.schema import ComponentsConfig
 from tdyn.model.architecture import HookOutput, Writer, find_layers
 
 _BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
-_LOGITS_IN_CACHE, _LOGITS_AT_ONCE = 2**22, {"cpu": 2**26, "cuda": 2**29}
+"""A larger batch has less overhead for each token, and takes more memory."""
+_LOGITS_IN_CACHE = 2**22
+"""On a CPU, logits are made in runs of this many (16 MB), so that they are scored while still in its cache."""
+_LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**29}
+"""A batch that is differentiated holds several arrays of logits, and this keeps each to 256 MB, or 2 GB on a GPU."""
 _TOLERANCE = 1e-3
+"""A relative error up to this is put down to rounding when an architecture is verified."""
+_STREAM_ALLOWANCE = 1e-2
+"""This share of the stream counts with a layer's change, as rounding grows with the stream however small the change."""
+_CHECK_TOKENS = 4
+"""A few tokens are enough to see how a model is wired."""
+
 _AFTER_ATTENTION, _AFTER_MLP, _AFTER_LAYER = range(3)
+
+Feedback: TypeAlias = Callable[
+    [Float[Tensor, "sequence position coordinate"]], Float[Tensor, "sequence position coordinate"]
+]
+_ChooseStates: TypeAlias = Callable[[Float[Tensor, "sequence position d_model"]], Float[Tensor, "token d_model"]]
 _Hook = tuple[Writer, Callable[[HookOutput], Any]]
 
 
 class StreamPosition(NamedTuple):
-    """A point in the residual stream. Places sort in the order of the forward pass."""
+    """A point in the residual stream. Points sort in the order of the forward pass."""
 
     layer: int
     stage: int
+    """It is 0 after the layer's attention, 1 after its MLP, and 2 after the whole layer."""
+
+
+@dataclass(frozen=True)
+class StreamEdits:
+    """The changes to make to the residual stream in one forward pass."""
+
+    added: Mapping[StreamPosition, Float[Tensor, "sequence position d_model"]] = field(default_factory=dict)
+    """Each tensor is added to the stream at its point."""
+    feedback: Mapping[str, Feedback] = field(default_factory=dict)
+    """Each function turns what the named component writes in this very pass into a further change to that write."""
+    stream_after: Callable[[int], Float[Tensor, "sequence position d_model"]] | None = None
+    """It looks up the unedited stream after a layer. If it is given, the pass starts at the first edit."""
+
+
+_UNEDITED = StreamEdits()
 
 
 class _Finished(Exception):
@@ -39,55 +73,77 @@ class _Finished(Exception):
 
 @dataclass(frozen=True)
 class _Tap:
-    """Components of one size that share a writer."""
+    """Components of one size that share a writer, such as a layer's heads."""
 
     names: list[str]
     writer: Writer
-    transform: Tensor | None
-    """[component, input, coordinate]; None where the writer's output is the coordinates."""
-    bases: Tensor
-    """[component, coordinate, d_model]"""
+    transform: Float[Tensor, "component input coordinate"] | None
+    """It takes the writer's inputs to coordinates, and is None where the writer's output is the coordinates."""
+    bases: Float[Tensor, "component coordinate d_model"]
 
     @classmethod
-    def projected(cls, names: list[str], writer: Writer) -> "_Tap":
-        """Each takes an equal run of the writer's inputs, which reach the stream through weights W."""
-        weights = writer.weights.unflatten(0, (len(names), -1))
+    def projected(cls, names: list[str], writer: Writer) -> Self:
+        """Give each component an equal run z of the writer's inputs, which reaches the stream as z W.
+
+        Its coordinates are z (W Wᵀ)^½, or z W itself where that takes no more numbers.
+        """
+        weights = rearrange(
+            writer.weights, "(component input) d_model -> component input d_model", component=len(names)
+        )
         count, inputs, d_model = weights.shape
         if inputs >= d_model:
-            return cls(names, writer, weights, torch.eye(d_model).to(weights).expand(count, -1, -1))
+            identity = torch.eye(d_model).to(weights)
+            bases = repeat(identity, "coordinate d_model -> component coordinate d_model", component=count)
+            return cls(names, writer, weights, bases)
         left, singular, right = torch.linalg.svd(weights.double(), full_matrices=False)
-        root = left * singular[:, None] @ left.mT  # (W Wᵀ)^½
+        root = left * singular[:, None] @ left.mT
         return cls(names, writer, root.float(), (left @ right).float())
 
-    def coordinates(self, written: HookOutput) -> Tensor:
-        """[token, component, coordinate]"""
+    @property
+    def width(self) -> int:
+        return self.bases.shape[0] * self.bases.shape[1]
+
+    def coordinates(self, written: HookOutput) -> Float[Tensor, "token component coordinate"]:
         if self.transform is None:
             return written.output[:, None]
-        return (written.inputs.unflatten(1, (len(self.names), -1)).transpose(0, 1) @ self.transform).transpose(0, 1)
+        inputs = rearrange(
+            written.inputs, "token (component input) -> component token input", component=len(self.names)
+        )
+        return rearrange(inputs @ self.transform, "component token coordinate -> token component coordinate")
+
+
+class _LayerTaps(NamedTuple):
+    """The fields are in the layout's order, and `StreamPosition.stage` indexes them."""
+
+    heads: _Tap
+    mlp: _Tap
+    residual: _Tap
 
 
 class HookedCheckpoint:
-    """Token ids are [sequence, position], padded on the right. Results have a row per position."""
+    """A model whose chosen components can be read and edited.
+
+    Token ids are padded on the right. A `token` axis runs through the positions of each sequence in turn.
+    """
 
     def __init__(self, model: Any, components: ComponentsConfig) -> None:
-        self._model, self._architecture, self.device = model, find_layers(model), model.device
-        self.vocabulary, self.d_model = (
-            len(model.get_input_embeddings().weight),
-            len(self._architecture[0].attention.gain),
-        )
+        self._model = model
+        self._architecture = find_layers(model)
+        self.device = model.device
+        self.vocabulary = len(model.get_input_embeddings().weight)
+        self.d_model = len(self._architecture[0].attention.gain)
         depth = len(self._architecture)
         self._layers = sorted(set(components.layers or range(depth)))
         if self._layers[-1] >= depth:
             raise InputError(f"components.layers names {self._layers[-1]}, but the layers are 0 to {depth - 1}")
-        self._parts = {layer: self._taps_of(layer, components.mlp_groups) for layer in self._layers}
+        self._layer_taps = {layer: self._taps_of(layer, components.mlp_groups) for layer in self._layers}
+        self._splits_layers = components.heads or components.mlp
         wanted = components.heads, components.mlp, components.residual
-        self._splits = components.heads or components.mlp
-        self._taps = [tap for taps in self._parts.values() for tap in compress(taps, wanted)]
+        self._taps = [tap for taps in self._layer_taps.values() for tap in compress(taps, wanted)]
         self.bases = {name: basis for tap in self._taps for name, basis in zip(tap.names, tap.bases, strict=True)}
         self.layout = Layout.of({name: len(basis) for name, basis in self.bases.items()})
 
-    def _taps_of(self, layer: int, groups: int) -> list[_Tap]:
-        """The layer's heads, its MLP and the stream after it, which is the layout's order."""
+    def _taps_of(self, layer: int, groups: int) -> _LayerTaps:
         attention, mlp, whole, heads = self._architecture[layer]
         identity = torch.eye(self.d_model, device=self.device)[None]
         channels = _Tap([f"L{layer}.MLP"], mlp, None, identity)
@@ -98,68 +154,74 @@ class HookedCheckpoint:
                 raise InputError(f"components.mlp_groups ({groups}) must divide the MLP's {len(mlp.weights)} channels")
             channels = _Tap.projected([f"L{layer}.MLP{group}" for group in range(groups)], mlp)
         by_head = _Tap.projected([f"L{layer}.H{head}" for head in range(heads)], attention)
-        return [by_head, channels, _Tap([f"L{layer}.RESID"], whole, None, identity)]
+        return _LayerTaps(by_head, channels, _Tap([f"L{layer}.RESID"], whole, None, identity))
 
     @torch.no_grad()
     def verify(self) -> None:
         """Refuse an architecture whose components would be read or edited wrongly."""
-        ids = torch.linspace(0, self.vocabulary - 1, 4).long()[None]
-        if self._splits:
+        ids = torch.linspace(0, self.vocabulary - 1, _CHECK_TOKENS).long()[None]
+        if self._splits_layers:
             self._verify_sums(ids)
             self._verify_ablation(ids, self._layers[-1])
 
-    def _verify_sums(self, ids: Tensor) -> None:
+    def _verify_sums(self, ids: Int[Tensor, "1 position"]) -> None:
         """Up to a constant bias, a layer's heads and MLP must add up to its change in the stream."""
         entering: dict[int, Tensor] = {}
 
-        def enter(layer: int, _: Any, given: tuple[Tensor, ...], named: dict[str, Tensor]) -> None:
-            entering[layer] = (given[0] if given else named["hidden_states"])[0].clone()
+        def enter(layer: int, _: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+            entering[layer] = (positional[0] if positional else named["hidden_states"])[0].clone()
 
         with ExitStack() as hooks:
             for layer in self._layers:
                 block = self._architecture[layer].whole.module
                 hooks.enter_context(block.register_forward_pre_hook(partial(enter, layer), with_kwargs=True))
-            seen = self._capture(ids, [tap for taps in self._parts.values() for tap in taps])
-        for layer, taps in self._parts.items():
-            heads, mlp, after = (torch.einsum("tci,cid->td", seen[tap.names[0]], tap.bases) for tap in taps)
-            change = after - entering[layer]
+            seen = self._capture(ids, [tap for taps in self._layer_taps.values() for tap in taps])
+        into_stream = "token component coordinate, component coordinate d_model -> token d_model"
+        for layer, taps in self._layer_taps.items():
+            heads, mlp, leaving = (einsum(seen[tap.names[0]], tap.bases, into_stream) for tap in taps)
+            change = leaving - entering[layer]
             rest = change - heads - mlp
-            if not (rest - rest[-1]).norm() <= _TOLERANCE * (change.norm() + 1e-2 * after.norm()):
+            if not (rest - rest[-1]).norm() <= _TOLERANCE * (change.norm() + _STREAM_ALLOWANCE * leaving.norm()):
                 raise ValueError(f"in layer {layer} the heads and MLP do not add up to the residual stream")
 
-    def _verify_ablation(self, ids: Tensor, layer: int) -> None:
+    def _verify_ablation(self, ids: Int[Tensor, "1 position"], layer: int) -> None:
         """Taking a head's write out of the stream must equal running the projection without it."""
-        tap, everywhere = self._parts[layer][0], torch.ones_like(ids, dtype=torch.bool)
-        write, streams = self._capture(ids, [tap])[tap.names[0]][:, 0] @ tap.bases[0], self.streams(ids)
-        edited = self.logits(ids, everywhere, {self._place_of_heads(layer): -write[None]}, None, streams.__getitem__)
+        tap = self._layer_taps[layer].heads
+        everywhere = torch.ones_like(ids, dtype=torch.bool)
+        write = self._capture(ids, [tap])[tap.names[0]][:, 0] @ tap.bases[0]
+        edits = StreamEdits({self._position_of_heads(layer): -write[None]}, stream_after=self.streams(ids).__getitem__)
+        edited = self.logits(ids, everywhere, edits)
+        projection, gain = tap.writer.projection, tap.writer.gain
 
-        def by_hand(written: HookOutput) -> Tensor:
-            assert tap.writer.projection is not None
+        def by_hand(written: HookOutput) -> Float[Tensor, "token d_model"]:
+            assert projection is not None
             others = written.inputs.clone()
             others[:, : others.shape[1] // len(tap.names)] = 0
-            return (tap.writer.projection.forward(others) - tap.writer.projection.forward(written.inputs)) * gain
+            return (projection.forward(others) - projection.forward(written.inputs)) * gain
 
-        gain = tap.writer.gain
         with tap.writer.watched(by_hand):
             wanted = self.logits(ids, everywhere)
         if not (edited - wanted).norm() <= _TOLERANCE * wanted.norm():
             raise ValueError(f"in layer {layer} a head's ablation differs from the same edit made by hand")
 
     def operations(self, context: int) -> int:
-        """Multiplications for a token in `read`."""
+        """Count the multiplications that `read` makes for each token."""
         blocks = [layer.whole.module for layer in self._architecture[: self._layers[-1] + 1]]
-        return sum(context * self.d_model + sum(each.numel() for each in block.parameters()) for block in blocks)
+        return sum(context * self.d_model + sum(weights.numel() for weights in block.parameters()) for block in blocks)
 
-    def batch_rows(self, ids: Tensor) -> int:
-        """Sequences of this length in a batch."""
+    def batch_rows(self, ids: Int[Tensor, "sequence position"]) -> int:
+        """Say how many sequences of this length make a batch."""
         return max(_BATCH_TOKENS[self.device.type] // ids.shape[1], 1)
 
-    def gradient_rows(self, ids: Tensor) -> int:
-        """Likewise, where several arrays of all their logits are held."""
+    def gradient_rows(self, ids: Int[Tensor, "sequence position"]) -> int:
+        """Say how many sequences of this length make a batch that is to be differentiated."""
         affordable = _LOGITS_AT_ONCE[self.device.type] // (self.vocabulary * ids.shape[1])
         return min(self.batch_rows(ids), max(affordable, 1))
 
-    def _forward(self, ids: Tensor, hooks: Iterable[_Hook]) -> Tensor:
+    def _forward(
+        self, ids: Int[Tensor, "sequence position"], hooks: Iterable[_Hook]
+    ) -> Float[Tensor, "*batch vocabulary"]:
+        """The logits have the axes of what the LM head takes, which `_head_given` may change."""
         with ExitStack() as stack:
             for writer, react in hooks:
                 stack.enter_context(writer.watched(react))
@@ -168,8 +230,8 @@ class HookedCheckpoint:
             return self._model(ids.clamp_min(0).to(self.device), use_cache=False).logits
 
     @torch.no_grad()
-    def _look(self, ids: Tensor, hooks: Iterable[_Hook]) -> None:
-        """Run no further than the last layer under study."""
+    def _run_layers(self, ids: Int[Tensor, "sequence position"], hooks: Iterable[_Hook]) -> None:
+        """Run no further than the last layer that has components."""
 
         def finish(_: HookOutput) -> None:
             raise _Finished
@@ -177,130 +239,134 @@ class HookedCheckpoint:
         with suppress(_Finished):
             self._forward(ids, [*hooks, (self._architecture[self._layers[-1]].whole, finish)])
 
-    def _capture(self, ids: Tensor, taps: list[_Tap], edits: Iterable[_Hook] = ()) -> dict[str, Tensor]:
-        """Each tap's coordinates, under its first name."""
+    def _capture(
+        self, ids: Int[Tensor, "sequence position"], taps: list[_Tap], edits: Iterable[_Hook] = ()
+    ) -> dict[str, Float[Tensor, "token _component _coordinate"]]:
+        """Give each tap's coordinates, under the name of its first component."""
         seen: dict[str, Tensor] = {}
-        self._look(ids, [*((tap.writer, partial(_record, seen, tap)) for tap in taps), *edits])
+        self._run_layers(ids, [*((tap.writer, partial(_record, seen, tap)) for tap in taps), *edits])
         return seen
 
-    def read(self, ids: Tensor) -> Tensor:
-        """[token, width]: every component's write."""
+    def read(self, ids: Int[Tensor, "sequence position"]) -> Float[Tensor, "token width"]:
+        """Give every component's write, in its own coordinates."""
         writes = torch.empty(ids.numel(), self.layout.width, device=self.device)
-        widths = [tap.bases.shape[0] * tap.bases.shape[1] for tap in self._taps]
-
-        def fill(tap: _Tap, columns: Tensor, written: HookOutput) -> None:
-            columns.unflatten(1, (len(tap.names), -1)).copy_(tap.coordinates(written))
-
+        widths = [tap.width for tap in self._taps]
         batches = ids.split(self.batch_rows(ids))
         for batch, rows in zip(batches, writes.split([batch.numel() for batch in batches]), strict=True):
             taps = zip(self._taps, rows.split(widths, dim=1), strict=True)
-            self._look(batch, [(tap.writer, partial(fill, tap, columns)) for tap, columns in taps])
+            self._run_layers(batch, [(tap.writer, partial(_fill, columns, tap)) for tap, columns in taps])
         return writes
 
     @cached_property
-    def places(self) -> dict[str, StreamPosition]:
-        """Where each component's write enters the stream."""
-        heads = {layer: self._place_of_heads(layer).stage for layer in self._layers}
+    def stream_positions(self) -> dict[str, StreamPosition]:
+        """Say where in the stream each component's write is edited."""
+        heads = {layer: self._position_of_heads(layer).stage for layer in self._layers}
         stages = {"mlp": _AFTER_MLP, "residual": _AFTER_LAYER}
-        return {c.name: StreamPosition(c.layer, stages.get(c.kind, heads[c.layer])) for c in self.layout.components}
+        return {
+            component.name: StreamPosition(component.layer, stages.get(component.kind, heads[component.layer]))
+            for component in self.layout.components
+        }
 
-    def _place_of_heads(self, layer: int) -> StreamPosition:
-        """Where the MLP does not read them, they can be edited after it, which spares running that layer."""
-        ids, (heads, mlp, _) = torch.arange(4)[None], self._parts[layer]
-        nudge = torch.linspace(-1, 1, self.d_model, device=self.device).expand(4, -1)
-        nudged, plain = (self._capture(ids, [mlp], edits) for edits in ([(heads.writer, lambda _: nudge)], []))
-        return StreamPosition(
-            layer, _AFTER_MLP if nudged[mlp.names[0]].equal(plain[mlp.names[0]]) else _AFTER_ATTENTION
+    def _position_of_heads(self, layer: int) -> StreamPosition:
+        """Where the MLP does not read the heads, they can be edited after it, which spares running that layer."""
+        heads, mlp, _ = self._layer_taps[layer]
+        ids = torch.arange(_CHECK_TOKENS)[None]
+        nudge = repeat(
+            torch.linspace(-1, 1, self.d_model, device=self.device), "d_model -> token d_model", token=_CHECK_TOKENS
         )
+        nudged = self._capture(ids, [mlp], [(heads.writer, lambda _: nudge)])[mlp.names[0]]
+        plain = self._capture(ids, [mlp])[mlp.names[0]]
+        return StreamPosition(layer, _AFTER_MLP if nudged.equal(plain) else _AFTER_ATTENTION)
 
-    @cached_property
-    def _blocks_give_tuples(self) -> bool:
-        outputs = []
-        with self._architecture[0].whole.module.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
-            self._look(torch.arange(4)[None], [])
-        return not isinstance(outputs[0], Tensor)
-
-    def streams(self, ids: Tensor) -> dict[int, Tensor]:
-        """The [sequence, position, d_model] stream after each layer from which an edited pass may resume."""
+    def streams(self, ids: Int[Tensor, "sequence position"]) -> dict[int, Float[Tensor, "sequence position d_model"]]:
+        """Give the stream after each layer from which an edited pass may resume."""
         layers = {layer - before for layer in self._layers for before in (0, 1)} - {-1}
-        taps = [_Tap([str(layer)], self._architecture[layer].whole, None, torch.empty(0)) for layer in layers]
-        seen = [self._capture(batch, taps) for batch in ids.split(self.batch_rows(ids))]
-        return {layer: torch.cat([each[str(layer)] for each in seen]).view(*ids.shape, -1) for layer in layers}
+        outputs: dict[int, list[Tensor]] = {layer: [] for layer in layers}
 
-    def logits(self, ids: Tensor, scored: Tensor, *edits: Any) -> Tensor:
-        """[token, vocabulary] at the scored positions of one batch. `edits` are those of `_edited`."""
-        return self._edited(ids, lambda states: states[scored.to(self.device)], *edits)
+        def keep(layer: int, written: HookOutput) -> None:
+            outputs[layer].append(written.output.clone())
 
-    def logit_runs(self, ids: Tensor, scored: Tensor, *edits: Any) -> Iterator[Tensor]:
-        """The same, a run of tokens at a time: all at once would not stay in a CPU's cache."""
+        for batch in ids.split(self.batch_rows(ids)):
+            self._run_layers(batch, [(self._architecture[layer].whole, partial(keep, layer)) for layer in layers])
+        unflatten = "(sequence position) d_model -> sequence position d_model"
+        return {layer: rearrange(torch.cat(outputs[layer]), unflatten, sequence=len(ids)) for layer in layers}
+
+    def logits(
+        self,
+        ids: Int[Tensor, "sequence position"],
+        scored: Bool[Tensor, "sequence position"],
+        edits: StreamEdits = _UNEDITED,
+    ) -> Float[Tensor, "token vocabulary"]:
+        """Run one batch with these edits, by default none, and give the logits at its scored positions."""
+        return self._edited(ids, lambda states: states[scored.to(self.device)], edits)
+
+    def logit_runs(
+        self,
+        ids: Int[Tensor, "sequence position"],
+        scored: Bool[Tensor, "sequence position"],
+        edits: StreamEdits = _UNEDITED,
+    ) -> Iterator[Float[Tensor, "_token vocabulary"]]:
+        """Yield what `logits` gives, a run of tokens at a time: all at once would not stay in a CPU's cache."""
         size = max(_LOGITS_IN_CACHE // self.vocabulary, self.d_model) if self.device.type == "cpu" else ids.numel()
         runs: list[Tensor] = []
 
-        def first_run(states: Tensor) -> Tensor:
+        def first_run(states: Float[Tensor, "sequence position d_model"]) -> Float[Tensor, "token d_model"]:
             runs.extend(states[scored.to(self.device)].split(size))
             return runs[0]
 
-        yield self._edited(ids, first_run, *edits)
+        yield self._edited(ids, first_run, edits)
         for run in runs[1:]:
+            # The model is called, and not just its LM head, since it may go on to cap or scale the logits.
             with self._head_given(lambda _, states=run: states):  # type: ignore[misc]
-                logits = self.unembed(run.new_zeros(1, self.d_model))
+                logits = self._run_head(run.new_zeros(1, self.d_model))
             yield logits
 
-    def _head_given(self, choose: Callable[[Tensor], Tensor]) -> Any:
-        """While it is open, the LM head takes the [token, …] states that `choose` makes of its input."""
+    def _head_given(self, choose: _ChooseStates) -> RemovableHandle:
+        """In a `with` block, the LM head takes the states that `choose` makes of its input, as one sequence."""
         return self._model.get_output_embeddings().register_forward_pre_hook(lambda _, given: choose(given[0])[None])
 
     def _edited(
-        self,
-        ids: Tensor,
-        choose: Callable[[Tensor], Tensor],
-        added: Mapping[StreamPosition, Tensor] | None = None,
-        feedback: Mapping[str, Callable[[Tensor], Tensor]] | None = None,
-        stream_after: Callable[[int], Tensor] | None = None,
-    ) -> Tensor:
-        """The logits of the chosen final states, with tensors added to the stream.
-
-        `feedback` turns a component's [sequence, position, coordinate] write in this pass into a further change to it.
-        Given `stream_after`, which looks up the unedited stream, the pass starts at the first edit.
-        """
-        added, feedback = dict(added or {}), feedback or {}
-        seen: dict[str, Tensor] = {}
-        reactive = {self.places[name] for name in feedback}
+        self, ids: Int[Tensor, "sequence position"], choose: _ChooseStates, edits: StreamEdits
+    ) -> Float[Tensor, "token vocabulary"]:
+        """Make the edits, and give the logits of the final states that `choose` picks."""
+        added, feedback = dict(edits.added), edits.feedback
+        reactive = {self.stream_positions[name] for name in feedback}
         taps = [tap for tap in self._taps if not feedback.keys().isdisjoint(tap.names)]
+        seen: dict[str, Tensor] = {}
 
-        def edit(place: StreamPosition, _: HookOutput) -> Tensor:
-            changes = [added[place]] if place in added else []
-            for tap in (each for each in taps if self.places[each.names[0]] == place):
-                writes = zip(tap.names, seen[tap.names[0]].unflatten(0, ids.shape).unbind(2), strict=True)
-                changes += [feedback[name](write) @ self.bases[name] for name, write in writes if name in feedback]
+        def change_at(point: StreamPosition, _: HookOutput) -> Float[Tensor, "sequence position d_model"]:
+            changes = [added[point]] if point in added else []
+            for tap in taps:
+                if self.stream_positions[tap.names[0]] == point:
+                    by_component = "(sequence position) component coordinate -> component sequence position coordinate"
+                    writes = zip(tap.names, rearrange(seen[tap.names[0]], by_component, sequence=len(ids)), strict=True)
+                    changes += [feedback[name](write) @ self.bases[name] for name, write in writes if name in feedback]
             return sum(changes[1:], changes[0])
 
         with ExitStack() as stack:
-            if stream_after and added:
-                first = min(added.keys() | reactive)
-                spared = first.stage != _AFTER_ATTENTION and all(place.layer > first.layer for place in reactive)
-                if (skipped := first.layer + spared) > 0:
-                    inside = [added.pop(place) for place in list(added) if place.layer < skipped]
-                    stack.enter_context(self._skipping(skipped, sum(inside, stream_after(skipped - 1))))
+            if edits.stream_after and added and (skipped := _layers_to_skip(set(added), reactive)):
+                early = [added.pop(point) for point in list(added) if point.layer < skipped]
+                stack.enter_context(self._skipping(skipped, sum(early, edits.stream_after(skipped - 1))))
             hooks: list[_Hook] = [(tap.writer, partial(_record, seen, tap)) for tap in taps]
-            hooks += [(self._parts[at.layer][at.stage].writer, partial(edit, at)) for at in added.keys() | reactive]
+            for point in added.keys() | reactive:
+                hooks.append((self._layer_taps[point.layer][point.stage].writer, partial(change_at, point)))
             stack.enter_context(self._head_given(choose))
             return self._forward(ids, hooks)[0]
 
+    def unembed(self, stream: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocabulary"]:
+        """Take states of the stream after the last layer through the final norm and the LM head."""
+        return self._run_head(stream) if len(stream) else stream.new_zeros(0, self.vocabulary).to(self.device)
+
     @torch.no_grad()
-    def unembed(self, stream: Tensor) -> Tensor:
-        """[row, vocabulary]: the logits of [row, d_model] final streams."""
-        ids = torch.zeros(len(stream), 1, dtype=torch.long)
+    def _run_head(self, stream: Float[Tensor, "row d_model"]) -> Float[Tensor, "token vocabulary"]:
+        """There is a token for each row, unless `_head_given` supplies other states."""
         with self._skipping(len(self._architecture), stream[:, None].to(self.device)):
-            return (
-                self._forward(ids, []).flatten(0, 1)
-                if len(stream)
-                else stream.new_zeros(0, self.vocabulary).to(self.device)
-            )
+            logits = self._forward(torch.zeros(len(stream), 1, dtype=torch.long), [])
+        return rearrange(logits, "sequence position vocabulary -> (sequence position) vocabulary")
 
     @contextmanager
-    def _skipping(self, layers: int, stream: Tensor) -> Iterator[None]:
-        """Stand in for the first blocks."""
+    def _skipping(self, layers: int, stream: Float[Tensor, "sequence position d_model"]) -> Iterator[None]:
+        """In a `with` block, this many of the first layers do no work, and return `stream`."""
         blocks = [layer.whole.module for layer in self._architecture[:layers]]
         output = (stream, None) if self._blocks_give_tuples else stream
         for block in blocks:
@@ -311,10 +377,30 @@ class HookedCheckpoint:
             for block in blocks:
                 del block.__dict__["forward"]
 
+    @cached_property
+    def _blocks_give_tuples(self) -> bool:
+        outputs = []
+        with self._architecture[0].whole.module.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
+            self._run_layers(torch.arange(_CHECK_TOKENS)[None], [])
+        return not isinstance(outputs[0], Tensor)
+
     def release(self) -> None:
-        """Free the weights, whoever still refers to this."""
-        del self._model, self._architecture, self._parts, self._taps
+        """Free the weights, even if something still refers to this object."""
+        del self._model, self._architecture, self._layer_taps, self._taps
 
 
-def _record(seen: dict[str, Tensor], tap: _Tap, written: HookOutput) -> None:
+def _layers_to_skip(added: set[StreamPosition], reactive: set[StreamPosition]) -> int:
+    """The layer of the first edit can be skipped too, if its MLP does not read the edit and no feedback reads it."""
+    first = min(added | reactive)
+    spared = first.stage != _AFTER_ATTENTION and all(point.layer > first.layer for point in reactive)
+    return first.layer + spared
+
+
+def _record(seen: dict[str, Float[Tensor, "token _component _coordinate"]], tap: _Tap, written: HookOutput) -> None:
     seen[tap.names[0]] = tap.coordinates(written).clone()
+
+
+def _fill(columns: Float[Tensor, "token column"], tap: _Tap, written: HookOutput) -> None:
+    # Splitting an axis always gives a view, so this writes into `columns`.
+    target = rearrange(columns, "token (component coordinate) -> token component coordinate", component=len(tap.names))
+    target.copy_(tap.coordinates(written))

@@ -14,14 +14,16 @@ from tdyn.inputs.series.hub import Downloads
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _MERGE_TOLERANCE = 1e-3
+"""A relative change in the logits up to this is put down to rounding when an adapter is merged."""
 
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Its bars would break up ours, and what it warns of in loading is an error here."""
+    """Silence transformers: its bars would break up ours, and what it warns of in loading is an error here."""
     from transformers.utils import logging
 
-    showing, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    showing = logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     try:
@@ -34,7 +36,7 @@ def quiet_transformers() -> Iterator[None]:
 
 @contextmanager
 def reading(what: object) -> Iterator[None]:
-    """Name what could not be read."""
+    """Turn any failure in a `with` block into an InputError that names `what`."""
     try:
         with quiet_transformers():
             yield
@@ -50,13 +52,14 @@ def reading(what: object) -> Iterator[None]:
 
 
 def local_folder(checkpoint: Checkpoint, downloads: Downloads) -> Path:
+    """Give the folder with the checkpoint's files, after downloading them if they are on the hub."""
     if not checkpoint.on_hub:
         return Path(checkpoint.location)
     return downloads.fetch(checkpoint.snapshot, checkpoint.needed_files)
 
 
 def load_outline(checkpoint: Checkpoint) -> Any:
-    """The model without its weights."""
+    """Build the model on the meta device, which needs its config and none of its weights."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     whole = checkpoint.base or checkpoint
@@ -68,7 +71,7 @@ def load_outline(checkpoint: Checkpoint) -> Any:
 
 
 def load_model(checkpoint: Checkpoint, downloads: Downloads) -> Any:
-    """In fp32 on the CPU, with any adapter merged."""
+    """Load the model in fp32 on the CPU, with any adapter merged. Missing, misshapen or NaN weights are refused."""
     from transformers import AutoModelForCausalLM
 
     with reading(checkpoint):
@@ -109,7 +112,7 @@ def _merged(base: Any, folder: Path) -> Any:
 
 
 def _untie(model: torch.nn.Module) -> None:
-    """Or a change to the LM head would be merged into the embeddings too."""
+    """Give tied weights their own copies, or a change to the LM head would be merged into the embeddings too."""
     seen = set()
     for module in model.modules():
         for name, weights in list(module.named_parameters(recurse=False)):
@@ -124,7 +127,7 @@ def _refuse(fault: str, names: list[str]) -> None:
 
 
 def has_tokenizer(place: Checkpoint) -> bool:
-    """Given a folder without one, transformers would invent one in silence."""
+    """This must be asked first: given a folder without a tokenizer, transformers would invent one in silence."""
     return any(name in place.files for name in TOKENIZER_FILES)
 
 
@@ -137,6 +140,7 @@ def tokenizer_in(place: Checkpoint) -> Any:
 
 
 def load_tokenizer(first: Checkpoint, named: str | None) -> Any:
+    """Load the named tokenizer or, by default, the one in or near the first checkpoint."""
     tried = []
     for place in [replace(first, location=named, revision=None)] if named else _usual_places(first):
         if has_tokenizer(place):

@@ -4,6 +4,7 @@ It often does not: Pythia-70m's attention scores reach 157,000, and in bfloat16 
 """
 
 import torch
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from crosscoders import Workspace
@@ -12,19 +13,31 @@ from crosscoders.runtime import computing_in
 from crosscoders.tensors import spread_evenly
 from tdyn.model.hooked import HookedCheckpoint
 
-_TRIAL_TOKENS, _LEAST_PROBE_PER_TRIAL = 4096, 16
+_SAMPLE_TOKENS = 4096
+"""The number types are compared on this many tokens. More would judge better, at a cost for every checkpoint."""
+_LEAST_PROBE_PER_SAMPLE = 16
+"""On a probe of fewer times the sample than this, the comparison is not worth its passes."""
 _TOLERANCE = 0.02
-"""Of each component's root-mean-square error, over its standard deviation."""
+"""A component's root-mean-square error may be this share of its standard deviation. Less forces fp32 more often."""
 
 
-def choose_precision(hooked: HookedCheckpoint, ids: Tensor, usable: Tensor, workspace: Workspace) -> str:
-    """The fastest in which every component agrees with fp32, on a sample of the probe without its sinks."""
-    rows = spread_evenly(len(ids), max(_TRIAL_TOKENS // ids.shape[1], 1))
-    keep, layout = usable[rows].flatten().to(hooked.device), hooked.layout
-    if workspace.fast_type != torch.bfloat16 or len(ids) < _LEAST_PROBE_PER_TRIAL * len(rows) or not keep.any():
+def choose_precision(
+    hooked: HookedCheckpoint,
+    ids: Int[Tensor, "sequence position"],
+    usable: Bool[Tensor, "sequence position"],
+    workspace: Workspace,
+) -> str:
+    """Give the first of "bf16", "tf32" (on a GPU) and "fp32" in which every component agrees with fp32.
+
+    They are compared on the usable tokens of a sample of the probe, without its attention sinks.
+    """
+    layout = hooked.layout
+    rows = spread_evenly(len(ids), max(_SAMPLE_TOKENS // ids.shape[1], 1))
+    keep = usable[rows].flatten().to(hooked.device)
+    if workspace.fast_type != torch.bfloat16 or len(ids) < _LEAST_PROBE_PER_SAMPLE * len(rows) or not keep.any():
         return "fp32"
 
-    def read(precision: str) -> Tensor:
+    def read(precision: str) -> Float[Tensor, "token width"]:
         with computing_in(precision, hooked.device):
             return hooked.read(ids[rows])
 

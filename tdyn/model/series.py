@@ -8,6 +8,8 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from crosscoders import InputError
 from tdyn.config.schema import ComponentsConfig
@@ -25,18 +27,25 @@ from tdyn.model.loading import (
     tokenizer_in,
 )
 from tdyn.model.onednn import use_faster_products
-from tdyn.model.weights import Inventory, refuse_repeats, take_inventory
+from tdyn.model.weights import Digests, Inventory, refuse_repeats, take_inventory
 
-_THREADS = 8
+_LOOKUP_THREADS = 8
+"""Looking up a revision is mostly waiting for the hub, so several are looked up at once."""
 
 
 class ModelSeries:
-    """Setting up reads only the first checkpoint's config."""
+    """The checkpoints of a series, opened one at a time. Setting up reads only the first one's config.
+
+    An outline is a model without its weights, which is enough to compare shapes.
+    """
 
     def __init__(
         self, checkpoints: list[Checkpoint], components: ComponentsConfig, downloads: Downloads, device: torch.device
     ) -> None:
-        self.checkpoints, self._components, self._downloads, self._device = checkpoints, components, downloads, device
+        self.checkpoints = checkpoints
+        self.components = components
+        self._downloads = downloads
+        self._device = device
         self._outlines: dict[str, Any] = {}
         self._vocabularies_checked: set[str] = set()
         self._inventories: dict[int, Inventory] = {}
@@ -44,14 +53,16 @@ class ModelSeries:
         self._next: dict[int, int] = {}
         first = self._outline(checkpoints[0])
         with reading(checkpoints[0]):
-            outline = HookedCheckpoint(first, components)
-        self.layout, self.vocabulary, self.d_model = outline.layout, outline.vocabulary, outline.d_model
+            self._hooked_outline = HookedCheckpoint(first, components)
+        self.layout = self._hooked_outline.layout
+        self.vocabulary = self._hooked_outline.vocabulary
+        self.d_model = self._hooked_outline.d_model
         self.parameters: int = first.num_parameters()
-        self.longest_context, self._outline_hooked = _longest_context(first), outline
+        self.longest_context = _longest_context(first)
 
     def operations(self, context: int) -> int:
-        """Multiplications for a token, up to the last layer under study."""
-        return self._outline_hooked.operations(context)
+        """Count the multiplications for each token, up to the last layer that has components."""
+        return self._hooked_outline.operations(context)
 
     def _outline(self, checkpoint: Checkpoint) -> Any:
         whole = checkpoint.base or checkpoint
@@ -61,7 +72,7 @@ class ModelSeries:
         return self._outlines[config]
 
     def expect(self, indices: Sequence[int]) -> None:
-        """The order in which checkpoints will be opened, so that each can be downloaded during the one before."""
+        """Note the order in which checkpoints will be opened, so that each can be downloaded during the one before."""
         self._next = dict(pairwise(indices))
 
     @contextmanager
@@ -71,11 +82,9 @@ class ModelSeries:
         self._refuse_other_shape(checkpoint)
         model = load_model(checkpoint, self._downloads).to(self._device)
         use_faster_products(model)
-        if index in self._next and (following := self.checkpoints[self._next.pop(index)]).on_hub:
-            in_use = {each.snapshot.commit: each.size for each in (checkpoint, checkpoint.base) if each and each.on_hub}
-            self._downloads.fetch_ahead(following.snapshot, following.needed_files, in_use)
+        self._download_next(index)
         with reading(f"{checkpoint} as a {type(model).__name__}"):
-            hooked = HookedCheckpoint(model, self._components)
+            hooked = HookedCheckpoint(model, self.components)
             hooked.verify()
         del model
         try:
@@ -83,21 +92,27 @@ class ModelSeries:
         finally:
             hooked.release()
 
-    def check_descriptions(self, indices: Sequence[int], ids: torch.Tensor, tokenizer: Any) -> None:
-        """All that can be told without reading weights. `ids` are the probe's, as the tokenizer gave them."""
+    def _download_next(self, index: int) -> None:
+        if index in self._next and (following := self.checkpoints[self._next.pop(index)]).on_hub:
+            current = self.checkpoints[index]
+            in_use = {part.snapshot.commit: part.size for part in (current, current.base) if part and part.on_hub}
+            self._downloads.fetch_ahead(following.snapshot, following.needed_files, in_use)
+
+    def check_descriptions(self, indices: Sequence[int], ids: Int[Tensor, "sequence position"], tokenizer: Any) -> None:
+        """Refuse every fault that shows without reading weights. `ids` are the probe's, as `tokenizer` gave them."""
         if self._described.issuperset(indices):
             return
         chosen = [self.checkpoints[index] for index in sorted({0, *indices})]
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(Snapshot.look_up, [each.snapshot for each in chosen if each.on_hub]))
+        remote = [checkpoint for checkpoint in chosen if checkpoint.on_hub]
+        with ThreadPoolExecutor(_LOOKUP_THREADS) as pool:
+            list(pool.map(Snapshot.look_up, [checkpoint.snapshot for checkpoint in remote]))
         for index in indices:
             self.check_context(index, ids.shape[1])
         for checkpoint in chosen:
             self._refuse_other_shape(checkpoint)
             if has_tokenizer(checkpoint):
                 self._refuse_other_vocabulary(checkpoint, ids, tokenizer)
-        remote = [each for each in chosen if each.on_hub]
-        refuse_repeats({c: {name: c.snapshot.files[name].digest for name in c.weight_files} for c in remote}, "files")
+        refuse_repeats({checkpoint: _file_digests(checkpoint) for checkpoint in remote}, "files")
         self._described.update(indices)
 
     def check_context(self, index: int, context: int) -> None:
@@ -109,54 +124,62 @@ class ModelSeries:
         outline = self._outline(checkpoint)
         if outline is self._outline(self.checkpoints[0]):
             return
-        own = _shapes(outline)
-        for name in sorted(own.keys() | self._first_shapes.keys()):
-            if own.get(name) != self._first_shapes.get(name):
+        shapes = _shapes(outline)
+        for name in sorted(shapes.keys() | self._first_shapes.keys()):
+            if shapes.get(name) != self._first_shapes.get(name):
                 raise InputError(
                     f"{checkpoint} differs in shape or vocabulary from {self.checkpoints[0]}: {name} is "
-                    f"{own.get(name, 'absent')}, and was {self._first_shapes.get(name, 'absent')}"
+                    f"{shapes.get(name, 'absent')}, and was {self._first_shapes.get(name, 'absent')}"
                 )
 
     @cached_property
     def _first_shapes(self) -> dict[str, Any]:
         return _shapes(self._outline(self.checkpoints[0]))
 
-    def _refuse_other_vocabulary(self, checkpoint: Checkpoint, ids: torch.Tensor, tokenizer: Any) -> None:
-        """Only the probe's ids count: tuning often renames reserved tokens."""
+    def _refuse_other_vocabulary(
+        self, checkpoint: Checkpoint, ids: Int[Tensor, "sequence position"], tokenizer: Any
+    ) -> None:
+        """Only the probe's ids are compared, because tuning often renames reserved tokens."""
         name = next(name for name in TOKENIZER_FILES if name in checkpoint.files)
         if (files := digest_files([checkpoint.small_file(name)])) in self._vocabularies_checked:
             return
         try:
-            own = {token: text for text, token in tokenizer_in(checkpoint).get_vocab().items()}
+            spellings = {token: text for text, token in tokenizer_in(checkpoint).get_vocab().items()}
         except InputError:  # it is not the one in use
-            own = {}
+            spellings = {}
         tokens = ids[ids >= 0].unique().tolist()
         for token, used in zip(tokens, tokenizer.convert_ids_to_tokens(tokens), strict=True):
-            if own.get(token, used) != used:
+            if spellings.get(token, used) != used:
                 raise InputError(
                     f"{checkpoint} has another vocabulary than the tokenizer {tokenizer.name_or_path}: "
-                    f"id {token} is {own[token]!r}, and not {used!r}"
+                    f"id {token} is {spellings[token]!r}, and not {used!r}"
                 )
         self._vocabularies_checked.add(files)
 
     def inventory(self, index: int) -> Inventory:
-        """Read every tensor. Files may rightly differ in buffers and tied weights, so loading has the last word."""
+        """Read every tensor, and refuse a checkpoint whose weights are faulty.
+
+        Files may rightly differ in buffers and tied weights, so one of a form not yet seen is judged by loading it.
+        """
         if index not in self._inventories:
             checkpoint = self.checkpoints[index]
-            found = take_inventory(checkpoint, local_folder(checkpoint, self._downloads))
-            sound = (_form(each) for each in self._inventories.values())
-            if _form(found) not in sound:
+            inventory = take_inventory(checkpoint, local_folder(checkpoint, self._downloads))
+            if _form(inventory) not in map(_form, self._inventories.values()):
                 load_model(checkpoint, self._downloads)
-            self._inventories[index] = found
+            self._inventories[index] = inventory
         return self._inventories[index]
 
 
-def _form(inventory: Inventory) -> dict[str, Any]:
-    return {name: (each["shape"], each["finite"]) for name, each in inventory.items()}
+def _file_digests(checkpoint: Checkpoint) -> Digests:
+    return {name: checkpoint.snapshot.files[name].digest for name in checkpoint.weight_files}
+
+
+def _form(inventory: Inventory) -> dict[str, tuple[list[int], bool]]:
+    return {name: (summary.shape, summary.finite) for name, summary in inventory.items()}
 
 
 def _shapes(model: Any) -> dict[str, Any]:
-    """A position table may grow."""
+    """Give the sizes that all checkpoints must share. A table of positions is left out, since it may grow."""
     shapes = {name: list(tensor.shape) for name, tensor in model.named_parameters(remove_duplicate=False)}
     shapes = {name: shape for name, shape in shapes.items() if "wpe" not in name and "embed_positions" not in name}
     return shapes | {"the number of heads": getattr(model.config, "num_attention_heads", None)}

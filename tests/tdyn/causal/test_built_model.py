@@ -22,7 +22,7 @@ WIDTH = 64
 
 
 def axis(index):
-    """With a mean of zero, which layer normalisation leaves alone."""
+    """Make a direction with a mean of zero, which layer normalisation leaves alone."""
     return (torch.eye(WIDTH)[2 * index] - torch.eye(WIDTH)[2 * index + 1]) / 2**0.5
 
 

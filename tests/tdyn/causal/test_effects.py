@@ -21,7 +21,8 @@ def analysis(toy, finished, tmp_path_factory):
 def test_an_edge_effect_equals_the_same_edit_made_by_hand(toy, finished, analysis, to):
     with analysis.experiment("loss:facts", to=to) as experiment:
         feature = int(experiment.screen().query("component == 'L0.MLP'").nlargest(1, "effect")["feature"].item())
-        found, runner = experiment.ablate([("L0.MLP", feature)]), experiment._runner
+        ablated = experiment.ablate([("L0.MLP", feature)])
+        runner = experiment._runner
         ids, dictionary = runner.examples.ids, runner.dictionary
         code = dictionary.readout((runner.hooked.read(ids) - dictionary.mean) * dictionary.inverse_scale)
     code = code[:, feature].view_as(ids)
@@ -37,7 +38,7 @@ def test_an_edge_effect_equals_the_same_edit_made_by_hand(toy, finished, analysi
     model.gpt_neox.layers[0].mlp.register_forward_hook(lambda _, inputs, out: out - write)
     assert experiment.loss.effect == pytest.approx(before, rel=1e-5)
     assert loss() - before > 1e-3
-    assert found.effect == pytest.approx(loss() - before, rel=1e-2)
+    assert ablated.effect == pytest.approx(loss() - before, rel=1e-2)
 
 
 def test_the_splice_equals_the_same_edit_made_by_hand(toy, finished):

@@ -3,12 +3,15 @@ import runpy
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from crosscoders.data import EXCLUDED, HELD_OUT
 from tdyn import Config, InputError, Pipeline, load_config
+from tdyn.causal.tasks import wanted_tasks
 from tdyn.toy.language import SKILLS
 from tests.conftest import SMALL, pipeline
 
@@ -106,6 +109,28 @@ def test_text_outside_the_probe_gets_a_code(toy, out, tmp_path):
     run = with_tasks(toy, out, "loss:facts", {"metric": "loss", "path": path}).intervene()
     coverage = run.coverage.query("step == 150 and component == 'L0.MLP'").set_index("task")["coverage"]
     assert coverage["loss:new"] == pytest.approx(coverage["loss:facts"], abs=0.15)
+
+
+def default_tasks(toy, usable, excluded=()):
+    """Each argument says how many documents each domain has. A document has three tokens."""
+    documents = [
+        (domain, fold)
+        for counts, fold in ((usable, HELD_OUT), (excluded, EXCLUDED))
+        for domain, count in dict(counts).items()
+        for _ in range(count)
+    ]
+    tokens = pd.DataFrame(documents, columns=["domain", "fold"]).reset_index(names="document")
+    return [task.label for task in wanted_tasks(load_config(toy / "tdyn.yaml"), pd.concat([tokens] * 3))]
+
+
+def test_the_default_tasks_are_the_eight_largest_domains(toy):
+    sizes = {"a": 30, "b": 16, "c": 21, "d": 40, "e": 17, "f": 25, "g": 18, "h": 50, "i": 19, "j": 20}
+    assert default_tasks(toy, sizes) == [f"loss:{domain}" for domain in "acdfghij"]
+
+
+def test_the_default_tasks_leave_out_domains_with_too_few_documents(toy):
+    assert default_tasks(toy, {"enough": 16, "few": 15}, excluded={"few": 5}) == ["loss:enough"]
+    assert default_tasks(toy, {"few": 15, "fewer": 14}) == ["loss"]
 
 
 def test_the_screen_and_the_test_share_no_document(toy, out):

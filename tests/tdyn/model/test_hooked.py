@@ -91,7 +91,7 @@ class SimpleReadout(NamedTuple):
 
 
 def runner_of(hooked, to, ids=IDS):
-    """With a dictionary of one feature, which only stands in for a fit."""
+    """The runner's dictionary has one feature, and only stands in for a fit."""
     width = hooked.layout.width
     readout = SimpleReadout(torch.randn(width, 1) / width**0.5, torch.zeros(1))
     mask = np.ones((len(hooked.layout.names), 1), bool)
@@ -128,25 +128,25 @@ def test_ablating_components_equals_the_same_edit_made_by_hand(kind, tmp_path):
                 def silence(_, inputs, parts=parts, part=int(name[-1])):
                     return inputs[0].unflatten(-1, (parts, -1)).index_fill(-2, torch.tensor([part]), 0).flatten(-2)
 
-                hooked = model.get_submodule(f"{layers}.{name[1]}.{module}")
-                hooks.enter_context(hooked.register_forward_pre_hook(silence))
+                projection = model.get_submodule(f"{layers}.{name[1]}.{module}")
+                hooks.enter_context(projection.register_forward_pre_hook(silence))
                 if kind in NORMALISED:
                     norm = "post_attention_layernorm" if "H" in name else "post_feedforward_layernorm"
-                    keep_scale(hooks, hooked, model.get_submodule(f"{layers}.{name[1]}.{norm}"))
+                    keep_scale(hooks, projection, model.get_submodule(f"{layers}.{name[1]}.{norm}"))
             return cross_entropy(model(IDS).logits[:, :-1].mT, IDS[:, 1:], reduction="none").sum(1).numpy()
 
     alone = [["L0.H1"], ["L0.H2"], ["L0.MLP1"], ["L1.H0"], ["L1.MLP0"]]
     sets = [*alone, ["L0.H1", "L0.MLP0"], ["L0.MLP1", "L1.H3", "L1.MLP1"], ["L1.H2", "L1.MLP0"], []]
-    found = runner.ablate([runner.components(map(hooked.layout.names.index, names)) for names in sets])
-    np.testing.assert_allclose(found, [by_hand(names) - by_hand([]) for names in sets], atol=1e-3)
+    changes = runner.ablate([runner.components(map(hooked.layout.names.index, names)) for names in sets])
+    np.testing.assert_allclose(changes, [by_hand(names) - by_hand([]) for names in sets], atol=1e-3)
 
 
 def test_a_silent_mlp_does_not_decide_where_other_layers_heads_are_edited(tmp_path):
     model, _ = build("llama", GATED, tmp_path)
     model.model.layers[0].mlp.down_proj.weight.zero_()
     model.save_pretrained(tmp_path / "pruned")
-    places = hooked_in(tmp_path / "pruned").places
-    assert places["L1.H0"] < places["L1.MLP"]
+    points = hooked_in(tmp_path / "pruned").stream_positions
+    assert points["L1.H0"] < points["L1.MLP"]
 
 
 def test_an_ablation_does_not_run_the_layers_below_it(tmp_path):
@@ -172,7 +172,7 @@ def test_removing_nothing_from_a_later_component_does_not_shield_it(tmp_path):
     _, hooked = build("llama", GATED, tmp_path)
     runner = runner_of(hooked, "zero")
     runner.dictionary.decoders[:, hooked.layout.columns[5].start :] *= 1e-6
-    alone, with_later = runner.ablate([runner.edges([(4, 0)]), runner.edges((each, 0) for each in range(4, 10))])
+    alone, with_later = runner.ablate([runner.edges([(4, 0)]), runner.edges((index, 0) for index in range(4, 10))])
     assert np.abs(alone).max() > 0.01
     np.testing.assert_allclose(with_later, alone, atol=1e-4)
 
@@ -245,9 +245,8 @@ def test_an_architecture_that_fails_the_checks_is_refused(kind, options, message
 
 
 def test_an_ablation_that_goes_wrong_is_caught_at_load(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        HookedCheckpoint, "_place_of_heads", lambda _, layer: StreamPosition(layer, 1)
-    )  # as if the MLP ran in parallel
+    # The heads are edited as if the MLP ran in parallel with them.
+    monkeypatch.setattr(HookedCheckpoint, "_position_of_heads", lambda _, layer: StreamPosition(layer, 1))
     with pytest.raises(ValueError, match="differs from the same edit made by hand"):
         build("llama", GATED, tmp_path)
 

@@ -55,7 +55,7 @@ def test_every_way_of_saving_weights_gives_the_same_result(series, finished, tmp
 
 
 def adapt(series, steps, base):
-    """Adapters in `tuned`, and the same merged in `merged`."""
+    """Save adapters in `tuned`, and the same merged in `merged`."""
     for step in steps:
         torch.manual_seed(step)
         lora = LoraConfig(r=2, target_modules=["dense", "dense_4h_to_h"], init_lora_weights=False)
@@ -67,10 +67,8 @@ def adapt(series, steps, base):
 
 def test_adapters_equal_their_merged_models_and_follow_their_base(series, tmp_path):
     adapt(series, [1, 2], "checkpoint-150")
-    tuned, merged = (
-        pipeline(series, tmp_path / "t", "series=tuned"),
-        pipeline(series, tmp_path / "m", "series=merged", "tokenizer=."),
-    )
+    tuned = pipeline(series, tmp_path / "t", "series=tuned")
+    merged = pipeline(series, tmp_path / "m", "series=merged", "tokenizer=.")
     assert tuned.fit().strength.equals(merged.fit().strength)
     shutil.copy(series / "checkpoint-120" / "model.safetensors", series / "checkpoint-150")
     assert not pipeline(series, tmp_path / "t", "series=tuned").extract().has("fit")
