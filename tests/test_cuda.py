@@ -14,10 +14,11 @@ from transformers import AutoModelForCausalLM
 
 import crosscoders
 from crosscoders import Settings, Workspace
+from crosscoders.data.folds import assign_folds
 from crosscoders.data.source import TensorSource
+from crosscoders.data.statistics import measure_series_stats
 from crosscoders.planted import plant, score_recovery
 from crosscoders.priors import DYNAMICS, Family, MaskModel, Setting, learn_prior
-from crosscoders.source import assign_folds, measure_series_stats
 from crosscoders.sparse import CsrPattern
 from tdyn import Pipeline
 from tdyn.config.schema import ComponentsConfig

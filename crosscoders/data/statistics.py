@@ -11,6 +11,7 @@ from crosscoders.data.folds import EXCLUDED, is_training
 from crosscoders.data.layout import Layout
 from crosscoders.data.source import Source
 from crosscoders.errors import InputError
+from crosscoders.runtime.arithmetic import torch_defaults
 
 _SINK_NORM = 8.0
 """A sink's write is over this many times its layer's median norm. A lower limit would drop ordinary tokens too."""
@@ -63,9 +64,10 @@ def measure_stats(
     return ActivationStats(mean.float().cpu(), (variance.cpu() / layout.widths).sqrt().float(), sinks)
 
 
+@torch_defaults()
 def measure_series_stats(source: Source, folds: Int[Tensor, " token"], count: int) -> list[ActivationStats]:
     """Measure the mean, scale and attention sinks of each of the first `count` checkpoints."""
-    spans = source.spans
+    spans, folds = source.spans, folds.cpu()
     return [
         measure_stats(zip(spans, source.read(index, spans), strict=True), source.layout, folds, f"checkpoint {index}")
         for index in range(count)

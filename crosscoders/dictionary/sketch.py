@@ -110,7 +110,7 @@ def sketch(
     for block, factor in zip(sample, emphasis, strict=True):
         block *= factor.to(block)
     bases = _principal_directions(sample, rank, generator, workspace)
-    del sample
+    del sample, block  # the last block is a view, which would keep all of it in memory
     metrics = _component_metrics(bases, source.layout, workspace)
     scaled = workspace.zeros(*bases.shape, dtype=workspace.fast_type)
     for index, stats in enumerate(anchors.values()):

@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from crosscoders import InputError
+from crosscoders.runtime import torch_defaults
 from tdyn.causal.ablation import AblationRunner, Edge
 from tdyn.causal.attribution import indirect_effects, screen
 from tdyn.causal.measure import tabulate_screen
@@ -31,6 +32,7 @@ class Experiment:
         self._mask = runner.dictionary.mask
         self.loss: Estimate = runner.loss
 
+    @torch_defaults()
     def ablate(self, edges: NamedEdges = (), features: Iterable[int] = (), components: Iterable[str] = ()) -> Estimate:
         """Ablate all of these together, and give the effect with its 95% interval.
 
@@ -43,6 +45,7 @@ class Experiment:
         edit = {**self._runner.edges(sorted(chosen)), **self._runner.components(map(self._component, names))}
         return self._runner.estimate(self._runner.ablate([edit])[0])
 
+    @torch_defaults()
     def ablate_each(self, edges: NamedEdges) -> pd.DataFrame:
         """Ablate each edge alone, and give a row for each, with its `effect` and the interval's `low` and `high`."""
         chosen = self._edges(edges)
@@ -51,10 +54,12 @@ class Experiment:
         table = pd.DataFrame(named, columns=["component", "feature"])
         return table.assign(effect=estimates.effect, low=estimates.low, high=estimates.high)
 
+    @torch_defaults()
     def screen(self) -> pd.DataFrame:
         """Estimate the effect of every present edge to second order, without ablating any."""
         return tabulate_screen(screen(self._runner, self._seed), self._runner)
 
+    @torch_defaults()
     def indirect_effects(self, method: Method = "integrated") -> xr.DataArray:
         """Attribute an effect to each (component, feature). It is zero where the edge is absent.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from crosscoders import InputError
 from tdyn.causal.metrics import Examples, LogProbabilities
-from tdyn.inputs.probe.documents import read_records
+from tdyn.inputs.probe.records import read_records
 from tdyn.inputs.probe.tokenization import PADDING, is_usable
 
 _SENTENCES = ("sentence_good", "sentence_bad")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any, NamedTuple, Self
@@ -182,11 +182,9 @@ class ModelActivations(Activations):
             if not hooked.read(self.ids[:1]).isfinite().all():
                 raise InputError(f"the activations of {self.checkpoints[checkpoint]} hold NaN or infinite values")
 
-    @contextmanager
-    def hooked(self, checkpoint: int) -> Iterator[HookedCheckpoint]:
-        """Hold the checkpoint in memory, and compute in fp32, for the length of a `with` block."""
-        with computing_in("fp32", self.workspace.device), self.models.hooked(checkpoint) as hooked:
-            yield hooked
+    def hooked(self, checkpoint: int) -> AbstractContextManager[HookedCheckpoint]:
+        """Hold the checkpoint in memory for the length of a `with` block."""
+        return self.models.hooked(checkpoint)
 
     def read(self, checkpoint: int, spans: Sequence[slice]) -> Iterator[Float[Tensor, "token width"]]:
         device = self.workspace.device

@@ -11,7 +11,7 @@ from crosscoders import InputError
 from crosscoders.data import EXCLUDED, ActivationStats
 from crosscoders.dictionary import Latents
 from crosscoders.fitting import learn_code
-from tdyn.inputs.probe.documents import Document
+from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.tokenization import tokenize_whole
 from tdyn.model.activations import ModelActivations
 from tdyn.run_folder.code_files import StoredCode, save_code, save_encoder

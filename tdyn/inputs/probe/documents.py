@@ -64,7 +64,8 @@ def _check(documents: list[Document], probe: ProbeConfig) -> None:
     origin = probe.path or probe.dataset
     if not documents:
         raise InputError(f"the probe {origin} holds no text")
-    domains = sorted({document.domain for document in documents if document.domain}, key=str.lower)
+    domains = sorted({document.domain for document in documents if document.domain})
+    domains.sort(key=str.lower)
     for first, second in pairwise(domains):
         if first.lower() == second.lower():
             raise InputError(f"{origin} has both the domains {first!r} and {second!r}: spell them alike")

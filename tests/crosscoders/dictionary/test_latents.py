@@ -1,8 +1,8 @@
 import torch
 from scipy.sparse import csr_array
 
-from crosscoders.data import EXCLUDED, HELD_OUT
-from crosscoders.dictionary import Latents
+from crosscoders.data.folds import EXCLUDED, HELD_OUT
+from crosscoders.dictionary.latents import Latents
 
 
 def test_the_firing_rate_counts_held_out_tokens_and_not_excluded_ones():

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from crosscoders.dictionary import match_features
+from crosscoders.dictionary.matching import match_features
 
 
 def test_each_feature_gets_its_best_match_if_that_is_close_enough():

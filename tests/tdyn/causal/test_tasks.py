@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from crosscoders.data import EXCLUDED, HELD_OUT
+from crosscoders.data.folds import EXCLUDED, HELD_OUT
 from tdyn import Config, InputError, Pipeline, load_config
 from tdyn.causal.tasks import wanted_tasks
 from tdyn.toy.language import SKILLS
