@@ -36,15 +36,16 @@ from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
 from tdyn.stages.backtest import LEAST_CHECKPOINTS, backtest_series, choose_cutoffs
 from tdyn.stages.check import JobOverview, check_series, overview, refuse_full_disk
-from tdyn.stages.code import encode_texts
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.pilots import Pilot
 from tdyn.stages.cutoff.request import ForecastRequest, make_request
 from tdyn.stages.extract import extract_series
 from tdyn.stages.fit import fit_series
+from tdyn.stages.fitting.code import encode_texts
 from tdyn.stages.forecast import forecast_series
-from tdyn.stages.intervene import checkpoint_decoders, intervene_series
+from tdyn.stages.intervene import intervene_series
 from tdyn.stages.lineage import trace_series
+from tdyn.stages.readout import checkpoint_decoders
 
 
 class Pipeline:

@@ -19,10 +19,10 @@ from tdyn.run_folder.code_files import StoredCode
 from tdyn.run_folder.extract_files import StoredExtraction
 from tdyn.run_folder.fit_files import load_directions, save_decoders, save_fit
 from tdyn.stages import fingerprints
-from tdyn.stages.code import make_code
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.history import feature_shares, training_domains
 from tdyn.stages.extract import extract_series
+from tdyn.stages.fitting.code import make_code
 
 
 def fit_series(context: StageContext) -> None:
