@@ -5,6 +5,7 @@ from .config.schema import InputError as InputError
 from .config.schema import load_config as load_config
 from .inputs.exposure.trainer_callback import ExposureCallback as ExposureCallback
 from .pipeline import Pipeline as Pipeline
+from .report.write_up import report_run as report_run
 from .results.effects import relative_indirect_effect as relative_indirect_effect
 from .results.run import Run as Run
 from .results.run import open_run as open_run

@@ -31,7 +31,6 @@ _STAGES = {
     "intervene": "Screen and ablate edges.",
     "forecast": "Forecast the mask of checkpoints to come, and score earlier forecasts.",
     "backtest": "Score forecasts at every cutoff.",
-    "report": "Write report.html and log to W&B.",
 }
 
 
@@ -87,6 +86,23 @@ def _stage_command(stage: str) -> Callable[..., None]:
 
 for _name, _help in _STAGES.items():
     app.command(_name, help=_help)(_stage_command(_name))
+
+
+@app.command()
+def report(
+    target: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder or, with --out, a config.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder, where a config is given.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write report.html and log to W&B, from the results as they are."""
+    if out is not None:
+        return _stage_command("report")(target, out, overrides)
+    with _plain_errors():
+        from tdyn import InputError, report_run
+
+        if overrides or target.is_file():
+            raise InputError("give a run folder alone, or else a config with `--out DIR` and any `--set`")
+        _show(report_run(target), reported=True)
 
 
 @app.command()

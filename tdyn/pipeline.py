@@ -26,7 +26,7 @@ from tdyn.model.activation_files import FileActivations
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.model.cache import Cache
 from tdyn.progress import ConsoleProgress, console, logger
-from tdyn.report.write_up import write_up
+from tdyn.report.write_up import report_run, store_judgements, write_up
 from tdyn.results.run import Run
 from tdyn.run_folder import names
 from tdyn.run_folder.fit_files import StoredFit
@@ -46,6 +46,8 @@ from tdyn.stages.forecast import forecast_series
 from tdyn.stages.intervene import intervene_series
 from tdyn.stages.lineage import trace_series
 from tdyn.stages.readout import checkpoint_decoders
+
+_CHANGE_NO_RESULT = ("wandb", "budget", "device")
 
 
 class Pipeline:
@@ -137,9 +139,10 @@ class Pipeline:
             if job and self._speaks:
                 console.print(job.about, job.cost, sep="\n")
             self._introduced = True
+            # What an older or interrupted tdyn measured is judged first, so that it is whole if it is superseded.
+            context.on_leader(lambda _: store_judgements(self._store))
             yield context
-            if self._group.is_leader:
-                write_up(self._open(), self.config, publish)
+            context.on_leader(lambda _: write_up(self._store, self.config.wandb if publish else None))
 
     def _open(self) -> Run:
         return Run(self._store.folder)
@@ -207,9 +210,15 @@ class Pipeline:
 
     @torch_defaults()
     def report(self) -> Run:
-        """Write report.html and log to W&B, from the fit and whatever else is finished."""
-        with self._stage(publish=True) as context:
-            fit_series(context)
+        """Write report.html and log to W&B, from what the folder holds. Only a folder with no fit is fitted first."""
+        if not self._has_fit():
+            self.fit()
+        if self._group.is_leader:
+            stored, given = self._store.manifest().config, self.config.model_dump(mode="json")
+            if differing := [key for key in stored if stored[key] != given.get(key) and key not in _CHANGE_NO_RESULT]:
+                logger.warning("The report is of the stored results, which had another %s.", ", ".join(differing))
+            report_run(self._store.folder, self.config.wandb)
+        self._group.wait()
         return self._open()
 
     def _plan_run(self) -> tuple[list[Task], list[Pilot], ForecastRequest | None, list[int]]:
@@ -229,6 +238,8 @@ class Pipeline:
             fit_series(context)
             if tasks:
                 intervene_series(context, self._models, tasks)
+            else:
+                context.on_leader(lambda _: self._store.withdraw("intervene"))
             trace_series(context)
             if request:
                 forecast_series(context, pilots, request)
@@ -242,7 +253,7 @@ class Pipeline:
         source = self._models
         if self.config.features_of:
             raise InputError(f"these features are those of {self.config.features_of}: encode with that run's pipeline")
-        return encode_texts([texts] if isinstance(texts, str) else list(texts), source, self._stored_fit().code)
+        return encode_texts([texts] if isinstance(texts, str) else list(texts), source, self._stored_fit())
 
     @torch_defaults()
     def track(self, series: Any, out: Path | str, **changes: Any) -> Run:
@@ -255,26 +266,36 @@ class Pipeline:
     @torch_defaults()
     def promoted_tokens(self, step: int) -> pd.DataFrame:
         """Give the table of `Run.promoted` for any checkpoint."""
-        source, index = self._models, self._index_of(step)
-        return promoted_tokens(source, index, partial(self._stored_fit().directions, source.steps[index]))
+        source, fit = self._models, self._stored_fit()
+        index = self._index_of(step, fit)
+        return promoted_tokens(source, index, partial(fit.directions, source.steps[index]))
 
-    def _index_of(self, step: int | None) -> int:
-        steps = self.source.steps
-        if step is not None and step not in steps:
-            raise InputError(f"there is no step {step!r}: the series has {', '.join(map(str, steps))}")
-        return steps.index(steps[-1] if step is None else step)
+    def _steps_of(self, fit: StoredFit) -> list[int]:
+        """List the fit's steps whose checkpoints are at hand."""
+        return [step for step in fit.steps if step in self.source.steps]
 
-    def _stored_fit(self, may_replace: bool = False) -> StoredFit:
-        """Open the fit of this config. If the folder already has it as its current one, nothing is written."""
+    def _index_of(self, step: int | None, fit: StoredFit) -> int:
+        """Find a step in the series. By default it is the last that the fit has."""
+        steps = self._steps_of(fit)
+        if not steps or (step is not None and step not in steps):
+            shared = ", ".join(map(str, steps)) or "none"
+            raise InputError(f"there is no step {step!r} in both the fit and the series: they share {shared}")
+        return self.source.steps.index(steps[-1] if step is None else step)
+
+    def _has_fit(self) -> bool:
+        return self._group.broadcast(self._store.exists() and bool(self._store.published(names.FIT)))
+
+    def _stored_fit(self) -> StoredFit:
+        """Open the folder's fit for a query, which never replaces it. Only a folder with no fit is fitted first."""
         store = self._store
-        held = store.holds(fingerprints.fit(self._context()))
-        if store.record(names.FIT) and not held and not may_replace:
-            raise InputError(
-                f"the fit in {store.folder} is of another config, series or version of tdyn. To replace it, "
-                "which numbers the features anew, call `fit()` first"
-            )
-        if not self._group.broadcast(held and bool(store.current(names.FIT))):
+        if not self._has_fit():
             self.fit()
+        stored, wanted = store.published(names.FIT)[names.FIT]["inputs"], fingerprints.query(self._context())
+        if differing := [name for name, value in wanted.items() if stored[name] != value]:
+            raise InputError(
+                f"the fit in {store.folder} is of another config or series: its {differing[0]} differs. Use the config "
+                "that made it, or call `fit()`, which numbers the features anew and keeps this fit as `run.earlier`"
+            )
         return StoredFit(store)
 
     @contextmanager
@@ -287,8 +308,8 @@ class Pipeline:
             with torch_defaults():  # the caller's own block runs with the caller's settings
                 source, known = self._models, {configured.name: configured.config for configured in self._tasks}
                 wanted = parse_task(known.get(task, task) if isinstance(task, str) else task, to)
-                chosen, index = make_task(wanted, self.config, source), self._index_of(step)
-                fit = self._stored_fit(may_replace=True)
+                chosen, fit = make_task(wanted, self.config, source), self._stored_fit()
+                index = self._index_of(step, fit)
                 with self._locked():
                     decoders = checkpoint_decoders(source, fit, index, [*self._tasks, chosen])
                 runner = AblationRunner(held.enter_context(source.hooked(index)), decoders, chosen.test, wanted.to)
@@ -299,7 +320,7 @@ class Pipeline:
     ) -> xr.DataArray:
         """Give each edge's effect as (step, component, feature), by default at every checkpoint."""
         effects = []
-        for step in self.source.steps if steps is None else steps:
+        for step in self._steps_of(self._stored_fit()) if steps is None else steps:
             with self.experiment(task, step, to) as experiment:
                 effects.append(experiment.indirect_effects(method).expand_dims(step=[step]))
         if not effects:

@@ -55,10 +55,11 @@ def stamps(folder):
 
 
 def redone(folder, work):
-    """The pieces of a run folder that the work writes."""
+    """The pieces of a run folder that the work measures anew."""
     before = stamps(folder)
     work()
-    return {name for name, stamp in stamps(folder).items() if before.get(name) != stamp}
+    written = {name for name, stamp in stamps(folder).items() if before.get(name) != stamp}
+    return {name for name in written if not name.startswith(("earlier/", "judged/"))}
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,7 @@ if __name__ == "__main__":
         while not done:
             done = attempt(series, folder, moments.uniform(0, 0.35 * whole) if kills else None)
             kills -= not done
-            now = {name: stamp for name, stamp in stamps(folder).items() if not name.startswith("partial")}
+            now = {name: stamp for name, stamp in stamps(folder).items() if not name.startswith((".", "judged"))}
             redone += [name for name in finished if now.get(name) != finished[name]]
             finished = now
         number += 1

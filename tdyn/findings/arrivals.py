@@ -85,7 +85,8 @@ def _response(run: Run, domain: str, before: int, after: int) -> str:
     parts = []
     if run.has("intervene") and len(rows := run.losses[run.losses["task"] == f"loss:{domain}"]):
         loss = rows.set_index("step")["loss"]
-        parts.append(f"its loss goes from {loss[before]:.2f} to {loss[after]:.2f}")
+        if before in loss and after in loss:
+            parts.append(f"its loss goes from {loss[before]:.2f} to {loss[after]:.2f}")
     edges = edges_by_domain(run)[domain]
     total = run.mask.sum(("component", "feature")).to_series()
     if in_domain.sum() >= LEAST_FEATURES and edges[before] and total[before] > edges[before]:

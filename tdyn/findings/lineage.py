@@ -10,10 +10,20 @@ _BIRTH_WAVES = 3
 
 
 def describe_lineage(run: Run) -> list[Finding]:
+    if not run.untraced:
+        return _describe_events(run)
+    steps = ", ".join(map(str, run.untraced))
+    text = f"Lineage did not read these steps together with the one before, so their events are not known: {steps}."
+    return [*(_describe_events(run) if len(run.events) else []), Finding.shown_in("timeline", text).leads()]
+
+
+def _describe_events(run: Run) -> list[Finding]:
     events = run.events[run.events["kind"] != "innate"]
     innate = f"{len(run.events) - len(events):,} features are held from the first checkpoint"
+    if run.about["steps"][0] in run.untraced:
+        innate = "What the first checkpoint holds was not traced"
     if events.empty:
-        ending = ", and none has an event after it." if len(run.about["steps"]) > 1 else "."
+        ending = ", and none has an event after it." if run.about["steps"][1:] and not run.untraced else "."
         return [Finding.shown_in("timeline", innate + ending).leads()]
     counts = ", ".join(f"{count:,} {kind}" for kind, count in events["kind"].value_counts().items())
     births = events[events["kind"] == "birth"]

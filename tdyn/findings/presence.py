@@ -21,6 +21,7 @@ def describe_presence(run: Run) -> list[Finding]:
     limits = [Finding.shown_in("quality", text) for text in _describe_limits(run)]
     return [
         Finding.shown_in("quality", _describe_fit(run)).leads(),
+        *_describe_added_steps(run),
         *_describe_turnover(run),
         *_describe_domains(run),
         *limits,
@@ -34,6 +35,18 @@ def _describe_fit(run: Run) -> str:
         f"{counted(steps, 'checkpoint')}, and {1 - run.fvu_masked:.0%} with only the "
         f"{float(run.mask.mean()):.0%} of edges that are present."
     )
+
+
+def _describe_added_steps(run: Run) -> list[Finding]:
+    if (until := run.about.get("features_until")) is None:
+        return []
+    fvu = run.fvu_by_step["fvu"]
+    text = (
+        f"The features were learned from the steps up to {until}, and later steps were added with the same ones. What "
+        f"only those write has no feature: the unexplained variance goes from {fvu[until]:.0%} at step {until} to "
+        f"{fvu.iloc[-1]:.0%} at step {fvu.index[-1]}."
+    )
+    return [Finding.shown_in("quality", text).leads()]
 
 
 def _describe_limits(run: Run) -> list[str]:

@@ -10,7 +10,7 @@ _LEADING_HEADS = 2
 
 def describe_heads(run: Run) -> list[Finding]:
     """Name the head that matters most for each task. The heads whose ablation costs the most lead."""
-    steps = pd.Index(run.about["steps"])
+    steps = pd.Index(run.losses["step"].unique())
     named = set()
     findings: list[Finding] = []
     heads = run.onsets[run.onsets["component"].str.contains(".H", regex=False) & run.onsets["coverage"].notna()]

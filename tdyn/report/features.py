@@ -93,7 +93,7 @@ class FeatureData:
         """A feature is used if any exact ablation said so, and idle if all its last edges are, on every task."""
         if not self.tasks:
             return [""] * self._count
-        last = self._run.effects[self._run.effects["step"] == self._run.about["steps"][-1]]
+        last = self._run.effects[self._run.effects["step"] == self._run.losses["step"].max()]
         idle = (last["verdict"] == "idle").groupby(last["feature"]).all().to_dict()
         return [
             "used" if any(row[-1] == "used" for row in rows) else "idle" if idle.get(feature) else "undecided"

@@ -8,12 +8,11 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from crosscoders.tensors import spread_evenly
-from tdyn.files import json_records, write_text
+from tdyn.files import json_records
 from tdyn.report.components import component_parts, grid
 from tdyn.report.features import SHARD, FeatureData
 from tdyn.report.packing import pack_json
 from tdyn.results.run import Run
-from tdyn.run_folder import names
 from tdyn.run_folder.forecast_files import PLAN_PREFIX
 
 _MOST_BYTES = 24 * 10**6
@@ -21,10 +20,6 @@ _MOST_BYTES = 24 * 10**6
 _MOST_EDGE_STEPS, _LEAST_STEPS = 10**8, 8
 """Past this many checkpoints × components × features, fewer checkpoints are shown, but at least the second."""
 _EDGES_SHOWN = 8
-
-
-def write_report(run: Run, summary: dict[str, Any]) -> None:
-    write_text(run.folder / names.REPORT, render_report(run, summary))
 
 
 def render_report(run: Run, summary: dict[str, Any]) -> str:
@@ -51,6 +46,7 @@ def render_report(run: Run, summary: dict[str, Any]) -> str:
         figures=figures,
         steps=steps,
         tasks=data.tasks,
+        last_ablated=run.losses["step"].max() if data.tasks else None,
         tables={task: _tables_of(run, task) for task in data.tasks},
         plan_models=[column for column in run.outcomes if column.startswith(PLAN_PREFIX)],
     )
@@ -74,7 +70,7 @@ def _figures(run: Run) -> dict[str, Any]:
 
 
 def _tables_of(run: Run, task: str) -> dict[str, list[dict[str, Any]]]:
-    last = run.about["steps"][-1]
+    last = run.losses["step"].max()
     effects = run.effects
     exact = effects[(effects["task"] == task) & (effects["step"] == last) & (effects["method"] == "exact")]
     onsets = run.onsets[run.onsets["task"] == task]

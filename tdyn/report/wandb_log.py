@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from tdyn.config.schema import Config
+from tdyn.config.schema import WandbConfig
 from tdyn.digest import digest, digest_table
 from tdyn.progress import logger
 from tdyn.results.counts import edges_by_domain, events_by_step
@@ -23,21 +23,21 @@ MOST_ROWS = 10_000
 _LOGGED = "curves_logged"
 
 
-def choose_mode(config: Config) -> str:
-    asked = os.environ.get("WANDB_MODE", "").lower() or config.wandb.mode
+def choose_mode(where: WandbConfig) -> str:
+    asked = os.environ.get("WANDB_MODE", "").lower() or where.mode
     return asked if asked in ("online", "disabled") else "offline"
 
 
-def log_run(run: Run, summary: dict[str, Any], config: Config) -> None:
-    mode = choose_mode(config)
+def log_run(run: Run, summary: dict[str, Any], where: WandbConfig, config: dict[str, Any]) -> None:
+    mode = choose_mode(where)
     for attempt in {"online": ["online", "offline"], "offline": ["offline"], "disabled": []}[mode]:
         try:
-            return _log(run, summary, config, attempt)
+            return _log(run, summary, where, config, attempt)
         except Exception as error:
             logger.warning("W&B logging (%s) failed, and the results are unaffected: %s", attempt, error)
 
 
-def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
+def _log(run: Run, summary: dict[str, Any], where: WandbConfig, config: dict[str, Any], mode: Any) -> None:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -50,7 +50,7 @@ def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
         init_timeout=_INIT_SECONDS, silent=mode == "offline", console="off", x_disable_stats=True, disable_git=True
     )
     with wandb.init(
-        **config.wandb.model_dump(exclude={"mode"}),
+        **where.model_dump(exclude={"mode"}),
         id=identity,
         resume="allow" if mode == "online" else None,
         mode=mode,
@@ -58,7 +58,7 @@ def _log(run: Run, summary: dict[str, Any], config: Config, mode: Any) -> None:
         settings=settings,
         reinit="create_new",
     ) as tracked:
-        tracked.config.update(config.model_dump(mode="json"), allow_val_change=True)
+        tracked.config.update(config, allow_val_change=True)
         log_curves(tracked, run)
         tables = dict(_tables(run, summary))
         tracked.log(

@@ -1,7 +1,7 @@
 """Reading a run's forecasts, their outcomes and its backtest."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,11 @@ import pandas as pd
 import xarray as xr
 
 from tdyn.results.base import RunBase
+from tdyn.results.judgements import Judgement
 from tdyn.results.scores import input_gains, score_novelty, score_predictions
 from tdyn.run_folder import names
 from tdyn.run_folder.forecast_files import StoredForecast, stored_forecasts
-from tdyn.run_folder.table_files import load_backtest_start, load_table
+from tdyn.run_folder.table_files import load_table
 from tdyn.run_folder.token_latents import TokenLatents
 
 
@@ -24,8 +25,7 @@ class ForecastResults(RunBase):
 
     @cached_property
     def _latest_forecast(self) -> StoredForecast:
-        current = self._pieces("forecast")
-        return [stored for stored in self.stored_forecasts if stored.folder in current][-1]
+        return max(map(StoredForecast, self._pieces("forecast")), key=lambda stored: stored.about["made"])
 
     @cached_property
     def forecast(self) -> xr.DataArray:
@@ -64,27 +64,59 @@ class ForecastResults(RunBase):
         """This is the code that was fitted at the latest forecast's cutoff, beside its tokens."""
         return self._latest_forecast.code
 
+    @property
+    def _outcome_pieces(self) -> list[Path]:
+        return [self.folder / name for name in self._records(names.OUTCOMES)]
+
+    @cached_property
+    def _judged_outcomes(self) -> list[Judgement]:
+        def judge(name: str) -> dict[str, pd.DataFrame]:
+            keys, rows = ["cutoff", "forecast", "step"], load_table(self.folder / name, "predictions")
+            return {"scores": _stack({key: score_predictions(group) for key, group in rows.groupby(keys)}, keys)}
+
+        records = self._records(names.OUTCOMES)
+        return [Judgement.of(self._store, name, record["id"], partial(judge, name)) for name, record in records.items()]
+
+    @cached_property
+    def _judged_backtest(self) -> Judgement:
+        def judge() -> dict[str, pd.DataFrame]:
+            return {
+                "scores": score_predictions(self.predictions),
+                "case_scores": _stack(
+                    {(name,): score_predictions(rows) for name, rows in self.cases.items()}, ["case"]
+                ),
+                "input_gains": input_gains(self.predictions, self._backtested("random_walk")),
+                "novelty_scores": score_novelty(self.backtest_novelty),
+            }
+
+        basis = self._finished("backtest"), self._store.manifest().backtest_start
+        return Judgement.of(self._store, "backtest", basis, judge)
+
+    def judgements(self) -> list[Judgement]:
+        """List what is judged from the finished measurements, for the command that made them to store."""
+        return self._judged_outcomes + ([self._judged_backtest] if self.has("backtest") else [])
+
     @cached_property
     def outcomes(self) -> pd.DataFrame:
         """This sets stored forecasts beside what came of them, and is empty until one of their steps has been read."""
-        return _join(self._store.current(names.OUTCOMES), "predictions")
+        return _join(self._outcome_pieces, "predictions")
 
     @cached_property
     def outcome_novelty(self) -> pd.DataFrame:
         """This sets each stored forecast's `expected` novelty beside the measured `rise`, by component."""
-        return _join(self._store.current(names.OUTCOMES), "novelty")
+        return _join(self._outcome_pieces, "novelty")
 
     @cached_property
     def outcome_scores(self) -> pd.DataFrame:
         """This scores `outcomes`, with a row per stored forecast, step and model."""
         keys = ["cutoff", "forecast", "step"]
-        # Each forecast has its own plans, so the columns of the others' are empty in its rows.
-        return _stack({key: score_predictions(rows.dropna(axis=1)) for key, rows in self.outcomes.groupby(keys)}, keys)
+        tables = [judged["scores"] for judged in self._judged_outcomes] or [_stack({}, keys)]
+        return pd.concat(tables).sort_values(keys, kind="stable", ignore_index=True)
 
     def _backtested(self, name: str) -> pd.DataFrame:
         """Cutoffs before `backtest.start` are kept for reuse, but not counted."""
         table = _join(self._pieces("backtest"), name)
-        return table[table["cutoff"] >= load_backtest_start(self._store)].reset_index(drop=True)
+        return table[table["cutoff"] >= self._store.manifest().backtest_start].reset_index(drop=True)
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
@@ -94,7 +126,7 @@ class ForecastResults(RunBase):
     @cached_property
     def scores(self) -> pd.DataFrame:
         """This scores `predictions`, with a row per model and horizon."""
-        return score_predictions(self.predictions)
+        return self._judged_backtest["scores"]
 
     @cached_property
     def cases(self) -> dict[str, pd.DataFrame]:
@@ -107,12 +139,12 @@ class ForecastResults(RunBase):
     @cached_property
     def case_scores(self) -> pd.DataFrame:
         """This scores `cases`, with a row per case, model and horizon."""
-        return _stack({(name,): score_predictions(table) for name, table in self.cases.items()}, ["case"])
+        return self._judged_backtest["case_scores"]
 
     @cached_property
     def input_gains(self) -> pd.DataFrame:
         """Each input adds this skill to those before it, on the run and on a thresholded random walk."""
-        return input_gains(self.predictions, self._backtested("random_walk"))
+        return self._judged_backtest["input_gains"]
 
     @cached_property
     def backtest_novelty(self) -> pd.DataFrame:
@@ -122,7 +154,7 @@ class ForecastResults(RunBase):
     @cached_property
     def novelty_scores(self) -> pd.DataFrame:
         """This gives the skill of `backtest_novelty` over forecasting no rise, with a row per horizon."""
-        return score_novelty(self.backtest_novelty)
+        return self._judged_backtest["novelty_scores"]
 
 
 def _join(pieces: Iterable[Path], name: str) -> pd.DataFrame:

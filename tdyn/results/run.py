@@ -1,7 +1,7 @@
 """Reading a run folder. Nothing here needs the checkpoints or the probe."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,13 @@ from crosscoders.strength import total_fvu
 from tdyn.causal.significance import add_verdicts
 from tdyn.results.effects import audit_screen, component_onsets, feature_timeline, relative_indirect_effect
 from tdyn.results.forecasts import ForecastResults
+from tdyn.results.judgements import Judgement
 from tdyn.results.refinement import refine_events
-from tdyn.run_folder.table_files import load_readable, load_table
+from tdyn.run_folder import names
+from tdyn.run_folder.table_files import TracedSteps, load_table, load_traced_steps
 
 _EDGE = ("step", "component", "feature")
+_ABLATED = ("effects", "feature_effects", "domain_effects")
 
 
 class Run(ForecastResults):
@@ -147,12 +150,19 @@ class Run(ForecastResults):
         return pd.concat(pieces).sort_values(order, kind="stable", ignore_index=True)
 
     @cached_property
+    def _judged_events(self) -> Judgement:
+        def judge() -> dict[str, pd.DataFrame]:
+            events = _with_tuples(self._table("lineage", "events", ["step", "feature"]))
+            if self.has("intervene"):
+                events = refine_events(events, self.effects, self.timeline, self.mask)
+            return {"events": events}
+
+        return Judgement.of(self._store, "events", [self._finished("lineage"), self._records("intervene")], judge)
+
+    @cached_property
     def events(self) -> pd.DataFrame:
         """A row per event says what happened to a feature, refined by the effects where there are any."""
-        events = self._table("lineage", "events", ["step", "feature"])
-        for column in "components", "gained", "lost", "related":
-            events[column] = events[column].map(lambda array: tuple(array.tolist()))
-        return refine_events(events, self.effects, self.timeline, self.mask) if self.has("intervene") else events
+        return _with_tuples(self._judged_events["events"])
 
     @cached_property
     def features(self) -> pd.DataFrame:
@@ -160,28 +170,66 @@ class Run(ForecastResults):
         return self._table("lineage", "features", ["feature"])
 
     @cached_property
+    def _traced_steps(self) -> TracedSteps:
+        return load_traced_steps(self._pieces("lineage")[0], len(self.about["steps"]), self._fit.settings.features)
+
+    @cached_property
     def readable(self) -> xr.DataArray:
         """By (step, feature), the checkpoint gives this share of the feature's code beyond what token identity does."""
-        values = load_readable(self._pieces("lineage")[0])
-        return xr.DataArray(values, coords=[self.mask["step"], self.mask["feature"]], name="readable")
+        coordinates = [self.mask["step"], self.mask["feature"]]
+        return xr.DataArray(self._traced_steps.readable, coords=coordinates, name="readable")
+
+    @property
+    def untraced(self) -> list[int]:
+        """The events of these steps are not known, because lineage did not read them together with the step before."""
+        return [step for step, traced in zip(self.about["steps"], self._traced_steps.traced, strict=True) if not traced]
 
     def _by_task(self, name: str) -> pd.DataFrame:
         return self._table("intervene", name, ["task", "step"])
 
     @cached_property
+    def _judged_effects(self) -> list[Judgement]:
+        """There is one for each step, in order, so that a step's verdicts stay when later steps are added."""
+
+        @cache
+        def with_verdicts(name: str) -> pd.DataFrame:
+            return add_verdicts(self._by_task(name))  # false discoveries are controlled over all the steps so far
+
+        def judge(step: int) -> dict[str, pd.DataFrame]:
+            return {
+                name: with_verdicts(name).query(f"step == {step}")[["task", "step", "verdict"]] for name in _ABLATED
+            }
+
+        records = self._finished("intervene")
+        pieces = {step: names.interventions(step) for step in self.about["steps"]}
+        return [
+            Judgement.of(self._store, name, records[name]["id"], partial(judge, step))
+            for step, name in pieces.items()
+            if name in records
+        ]
+
+    def judgements(self) -> list[Judgement]:
+        effects = self._judged_effects if self.has("intervene") else []
+        return [*effects, *([self._judged_events] if self.has("lineage") else []), *super().judgements()]
+
+    def _with_verdicts(self, name: str) -> pd.DataFrame:
+        verdicts = pd.concat([judged[name] for judged in self._judged_effects]).sort_values("task", kind="stable")
+        return self._by_task(name).assign(verdict=verdicts["verdict"].astype("str").array)
+
+    @cached_property
     def effects(self) -> pd.DataFrame:
         """A row per task, step and present edge gives the rise in loss when the edge is removed, and a verdict."""
-        return add_verdicts(self._by_task("effects"))
+        return self._with_verdicts("effects")
 
     @cached_property
     def feature_effects(self) -> pd.DataFrame:
         """This is like `effects`, for features taken out of all their components at once."""
-        return add_verdicts(self._by_task("feature_effects"))
+        return self._with_verdicts("feature_effects")
 
     @cached_property
     def domain_effects(self) -> pd.DataFrame:
         """This is like `effects`, for all of a domain's features taken out at once, on each task of that domain."""
-        return add_verdicts(self._by_task("domain_effects"))
+        return self._with_verdicts("domain_effects")
 
     @cached_property
     def coverage(self) -> pd.DataFrame:
@@ -212,10 +260,19 @@ class Run(ForecastResults):
         """Give each of the steps' share of an edge's |effect| on the task, and NaN where the edge has none."""
         rows = self.effects[self.effects["task"] == task]
         _check_known("task", [task], self.losses["task"].unique().tolist())
-        steps = self.about["steps"] if steps is None else list(steps)
-        _check_known("step", steps, self.about["steps"])
+        measured = self.losses["step"].unique().tolist()
+        steps = measured if steps is None else list(steps)
+        _check_known("step", steps, measured)
         effects = rows.set_index(list(_EDGE))["effect"].to_xarray().reindex_like(self.mask).fillna(0)
         return relative_indirect_effect(effects.sel(step=steps), rows["floor"].max())
+
+
+def _with_tuples(events: pd.DataFrame) -> pd.DataFrame:
+    """Parquet gives lists back as arrays."""
+    columns = "components", "gained", "lost", "related"
+    return events.assign(
+        **{name: events[name].map(lambda values: tuple(np.asarray(values).tolist())) for name in columns}
+    )
 
 
 def _check_known(what: str, given: Sequence[Any], known: list[Any]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,13 +19,21 @@ from crosscoders import Layout, Settings
 from crosscoders.fitting import Solution
 from crosscoders.presence import to_mask
 from crosscoders.strength import Measurements, Strength, fvu_by_component
-from tdyn.files import read_json, write_json
+from tdyn.files import link_or_copy, read_json, write_json
 from tdyn.run_folder import names
 from tdyn.run_folder.code_files import StoredCode
 from tdyn.run_folder.store import Store
 
 _ABOUT, _ARRAYS = "fit.json", "arrays.safetensors"
 _CLOCKS, _EXPOSURE, _PROMOTED = "clocks.parquet", "exposure.parquet", "promoted.parquet"
+
+
+class FitTables(NamedTuple):
+    """`StoredFit` describes each."""
+
+    clocks: pd.DataFrame
+    exposure: pd.DataFrame
+    promoted: pd.DataFrame | None
 
 
 def _decoders_file(folder: Path, step: int) -> Path:
@@ -66,33 +74,46 @@ def load_directions(
         return decoders
 
 
-def save_fit(
-    folder: Path,
-    fit: Solution,
-    about: dict[str, Any],
-    clocks: pd.DataFrame,
-    exposure: pd.DataFrame,
-    promoted: pd.DataFrame | None,
-) -> None:
+def save_fit(folder: Path, fit: Solution, about: dict[str, Any], tables: FitTables) -> None:
     """Save all but the decoders. `about` is what the solution itself does not know, such as the steps."""
-    arrays = {
+    arrays = _by_step(fit) | {"code_mean": fit.code_mean}
+    _save(folder, arrays, about | _describe(fit), tables)
+
+
+def save_extended_fit(
+    folder: Path, stored: "StoredFit", fit: Solution, about: dict[str, Any], tables: FitTables
+) -> None:
+    """Save the stored fit unchanged, followed by the later steps of one that was solved with the same code."""
+    later = slice(sum(step <= stored.steps[-1] for step in about["steps"]), None)
+    arrays = {name: torch.from_numpy(array) for name, array in stored.arrays.items()}
+    arrays |= {name: torch.cat([arrays[name], array[later]]) for name, array in _by_step(fit).items()}
+    for step in stored.steps:
+        link_or_copy(_decoders_file(stored.folder, step), _decoders_file(folder, step))
+    by_step = {name: stored.about[name] + about[name][later] for name in ("steps", "precision")}
+    _save(folder, arrays, stored.about | by_step | {"features_until": stored.features_until}, tables)
+
+
+def _by_step(fit: Solution) -> dict[str, Float[Tensor, "step ..."]]:
+    return {
         "presence": fit.presence.probability,
         "strength": fit.strength.value,
         "strength_error": fit.strength.error,
         "turn": fit.direction_change,
-        "code_mean": fit.code_mean,
         "mean": fit.mean,
         "scale": fit.scale,
         "variance": fit.variance,
         "error": fit.error,
         "masked_error": fit.masked_error,
     }
+
+
+def _save(folder: Path, arrays: dict[str, Tensor], about: dict[str, Any], tables: FitTables) -> None:
     save_file({name: array.clone() for name, array in arrays.items()}, folder / _ARRAYS)
-    clocks.to_parquet(folder / _CLOCKS)
-    exposure.to_parquet(folder / _EXPOSURE)
-    if promoted is not None:
-        promoted.to_parquet(folder / _PROMOTED)
-    write_json(folder / _ABOUT, about | _describe(fit))
+    tables.clocks.to_parquet(folder / _CLOCKS)
+    tables.exposure.to_parquet(folder / _EXPOSURE)
+    if tables.promoted is not None:
+        tables.promoted.to_parquet(folder / _PROMOTED)
+    write_json(folder / _ABOUT, about)
 
 
 def _describe(fit: Solution) -> dict[str, Any]:
@@ -106,24 +127,29 @@ def _describe(fit: Solution) -> dict[str, Any]:
 
 
 class StoredFit:
-    """The fit that the folder holds. The store says whether it is current, and which inputs it was made from."""
+    """The fit that the folder holds. The store says whether it is published, and which inputs it was made from."""
 
     def __init__(self, store: Store) -> None:
-        self._folder, self.code = store.folder / names.FIT, StoredCode(store)
+        self.folder, self.code = store.folder / names.FIT, StoredCode(store)
 
     @classmethod
-    def current_in(cls, store: Store) -> "StoredFit":
-        if not store.current(names.FIT):
+    def published_in(cls, store: Store) -> "StoredFit":
+        if not store.published(names.FIT):
             raise store.missing(names.FIT)
         return cls(store)
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        return read_json(self._folder / _ABOUT)
+        return read_json(self.folder / _ABOUT)
 
     @property
     def steps(self) -> list[int]:
         return self.about["steps"]
+
+    @property
+    def features_until(self) -> int:
+        """The code was learned from the steps up to this one. Later ones were added to the fit."""
+        return self.about.get("features_until", self.steps[-1])
 
     @cached_property
     def layout(self) -> Layout:
@@ -136,7 +162,7 @@ class StoredFit:
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
         """These are the arrays that `save_fit` names."""
-        return load_file(self._folder / _ARRAYS)
+        return load_file(self.folder / _ARRAYS)
 
     def mask(self, step: int) -> Bool[np.ndarray, "component feature"]:
         return to_mask(self.arrays["presence"][self.steps.index(step)])
@@ -149,7 +175,7 @@ class StoredFit:
     def directions(
         self, step: int, component: str, *, masked: bool = True, residual: bool = True
     ) -> Float[np.ndarray, "feature width"]:
-        return load_directions(self._folder, step, component, masked=masked, residual=residual)
+        return load_directions(self.folder, step, component, masked=masked, residual=residual)
 
     @property
     def measurements(self) -> Measurements:
@@ -163,17 +189,17 @@ class StoredFit:
     @property
     def clocks(self) -> pd.DataFrame:
         """`Exposure.clocks` at the fit's steps."""
-        return pd.read_parquet(self._folder / _CLOCKS)
+        return pd.read_parquet(self.folder / _CLOCKS)
 
     @property
     def exposure(self) -> pd.DataFrame:
         """`Exposure.course` up to the last step."""
-        return pd.read_parquet(self._folder / _EXPOSURE)
+        return pd.read_parquet(self.folder / _EXPOSURE)
 
     @property
     def promoted(self) -> pd.DataFrame:
         """It is empty where there is no model."""
-        path = self._folder / _PROMOTED
+        path = self.folder / _PROMOTED
         return (
             pd.read_parquet(path) if path.is_file() else pd.DataFrame(columns=["feature", "token_id", "token", "score"])
         )

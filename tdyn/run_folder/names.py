@@ -6,10 +6,11 @@ The files inside a piece are named by the module of this package that writes and
 STAGES = ("extract", "fit", "lineage", "intervene", "forecast", "backtest")
 """Each keeps its pieces in a folder of its name."""
 CODE, FIT, LINEAGE, OUTCOMES = "code", "fit", "lineage", "outcomes"
+JUDGED, EARLIER = "judged", "earlier"
 MANIFEST, LOCK, RECORD = "run.json", "run.lock", "record.json"
 SUMMARY, REPORT, WANDB = "summary.json", "report.html", "wandb"
-CACHE, DOWNLOADS, SCRATCH, KEPT = "cache", "downloads", "partial", "kept"
-RESERVED = (*STAGES, CODE, OUTCOMES, CACHE, DOWNLOADS, SCRATCH, WANDB, SUMMARY, REPORT)
+CACHE, DOWNLOADS, SCRATCH, KEPT = "cache", "downloads", ".tdyn-partial", "kept"
+RESERVED = (*STAGES, CODE, OUTCOMES, JUDGED, CACHE, DOWNLOADS, WANDB, SUMMARY, REPORT)
 """A folder that holds one of these and no manifest is someone else's."""
 
 _HASH_IN_NAME = 12

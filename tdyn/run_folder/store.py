@@ -1,7 +1,7 @@
-"""The run folder: a subfolder for each finished piece of work, with a record of what it was made from.
+"""The run folder: a subfolder for each piece of work, and a manifest of the stages that are finished.
 
-run.json holds the format version and the latest digest of every input. A piece is current while the
-digests in its own record agree with those, so a superseded result is hidden without being deleted.
+A stage writes its pieces, and then publishes them. Before anything that was published is replaced or withdrawn, the
+folder's results are kept whole in `earlier/`.
 """
 
 import os
@@ -10,68 +10,58 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from crosscoders import InputError
-from tdyn.files import read_json, write_json
+from tdyn.digest import digest_files
+from tdyn.files import write_json, write_text
+from tdyn.progress import logger
 from tdyn.run_folder import names
-
-FORMAT = 2
+from tdyn.run_folder.earlier import earlier_folders, keep_as_earlier
+from tdyn.run_folder.manifest import Manifest, Record, conflict, read_record
 
 
 class MissingResult(AttributeError):
-    """The stage that makes this result has not been run on the folder's latest inputs."""
+    """The stage that makes this result has not been finished."""
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A unit of work, and all that its result depends on. `tdyn.stages.fingerprints` describes each one."""
+    """A unit of work, and all that its result depends on. `tdyn.stages.fingerprints` describes each stage's."""
 
     name: str
     """Its folder, within the run folder."""
     inputs: Mapping[str, str]
     """A digest of each input, by name."""
-    version: str | None
-    """The version of tdyn that must have made it, or None if any will do."""
 
 
 class Store:
-    """Only `locked`, `writing` and `mark_current` change the folder."""
+    """Nothing changes the folder but `locked`, and within that `writing`, `publish`, `withdraw` and `write_own`."""
 
     def __init__(self, folder: Path | str) -> None:
         self.folder = Path(folder).resolve()
         self.scratch = self.folder / names.SCRATCH
         """For unfinished work. It is there while the folder is locked."""
-        self._manifest = self.folder / names.MANIFEST
         self._lock = FileLock(self.folder / names.LOCK, timeout=0)
 
-    def manifest(self) -> dict[str, Any]:
-        try:
-            manifest = read_json(self._manifest)
-            found = manifest["tdyn_format"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.folder} is not a tdyn run folder: it has no run.json of ours") from error
-        if found == 1:
-            raise InputError(
-                f"{self.folder} has format 1, which no release of tdyn wrote: run the analysis into a new folder"
-            )
-        if found != FORMAT:
-            raise InputError(
-                f"{self.folder} has format {found}, and this tdyn reads up to format {FORMAT}: upgrade tdyn"
-            )
-        return manifest
+    def exists(self) -> bool:
+        return (self.folder / names.MANIFEST).exists()
 
-    def record(self, name: str) -> dict[str, Any] | None:
-        path = self.folder / name / names.RECORD
-        return read_json(path) if path.is_file() else None
+    def manifest(self) -> Manifest:
+        return Manifest.read(self.folder)
+
+    def record(self, name: str) -> Record | None:
+        return read_record(self.folder / name)
 
     def identity(self, name: str) -> dict[str, str]:
         """Give an input for whatever uses the piece: the same inputs can number features otherwise elsewhere."""
@@ -79,31 +69,28 @@ class Store:
         return {name: record["id"] if record else ""}
 
     def holds(self, piece: Piece) -> bool:
-        """Say whether the piece has been made from these very inputs."""
+        """Say whether the piece has been made from these inputs, by whichever version of tdyn."""
         record = self.record(piece.name)
-        return record is not None and record["inputs"] == piece.inputs and piece.version in (None, record["tdyn"])
+        return record is not None and piece.inputs.items() <= record["inputs"].items()
 
-    def current(self, stage: str) -> dict[Path, dict[str, Any]]:
-        """Find the stage's current pieces and their records."""
-        latest = (self.manifest()["inputs"] | self.identity(names.CODE) | self.identity(names.FIT)).items()
-        paths = sorted((self.folder / stage).glob(f"**/{names.RECORD}"))
-        records = {path.parent: read_json(path) for path in paths}
-        return {path: record for path, record in records.items() if record["inputs"].items() <= latest}
+    def published(self, stage: str) -> dict[str, Record]:
+        """Read the records of a finished stage's pieces, by name. A stage that has lost a piece is not finished."""
+        records = {name: self.record(name) for name in self.manifest().results.get(stage, [])}
+        return {name: record for name, record in records.items() if record} if all(records.values()) else {}
 
     def missing(self, stage: str) -> MissingResult:
-        """Make the error for a stage that has no finished, current result."""
+        """Make the error for a stage that is not finished."""
         state = "is unfinished, or was made from other inputs" if (self.folder / stage).exists() else "is missing"
-        return MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {stage}`")
+        elsewhere = ". Superseded results are in `run.earlier`" if earlier_folders(self.folder) else ""
+        return MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {stage}`{elsewhere}")
 
-    def replaceable_bytes(self) -> int:
-        """Add up the size of the cache and of the stored arrays, whose room a new fit can take."""
-        folders = (self.folder / name for name in (names.CACHE, names.CODE, names.FIT, "forecast"))
-        return sum(path.stat().st_size for folder in folders for path in folder.rglob("*.safetensors"))
+    def cached_bytes(self) -> int:
+        return sum(path.stat().st_size for path in (self.folder / names.CACHE).rglob("*.safetensors"))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder if need be, and keep other writers out of it."""
-        if self._manifest.exists():
+        if self.exists():
             self.manifest()
         elif taken := [name for name in names.RESERVED if (self.folder / name).exists()]:
             raise InputError(f"{self.folder} is not a run folder but already holds {taken[0]}: choose another")
@@ -115,10 +102,10 @@ class Store:
         except OSError as error:
             raise InputError(f"cannot write to {self.folder}: {error}") from error
         try:
-            if not self._manifest.exists():
-                write_json(self._manifest, {"tdyn_format": FORMAT, "inputs": {}})
+            if not self.exists():
+                Manifest().write(self.folder)
             if self._lock.lock_counter == 1:
-                shutil.rmtree(self.scratch, ignore_errors=True)
+                self._clear_scratch()
                 self.scratch.mkdir(exist_ok=True)
             yield
         except (OSError, SafetensorError) as error:
@@ -130,40 +117,131 @@ class Store:
             ) from error
         finally:
             if self._lock.lock_counter == 1:
-                shutil.rmtree(self.scratch, ignore_errors=True)
+                self._clear_scratch()
             self._lock.release()
 
+    def _clear_scratch(self) -> None:
+        """A piece whose replacement was cut off halfway goes back first."""
+        for old in self.scratch.glob("*.replaced"):
+            if not (home := self.folder / unquote(old.stem)).exists():
+                os.replace(old, home)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
     @contextmanager
-    def writing(self, piece: Piece) -> Iterator[Path]:
-        """Give an empty folder to fill. It replaces the piece, and becomes current, only once it is complete."""
-        started, target = time.perf_counter(), self.folder / piece.name
+    def writing(self, piece: Piece, *, extends: bool = False) -> Iterator[Path]:
+        """Give an empty folder to fill, which takes the piece's place only once it is complete.
+
+        One that `extends` the stored piece holds all of it unchanged, so it keeps its id and supersedes nothing.
+        """
+        started, old = time.perf_counter(), self.record(piece.name) if extends else None
         with tempfile.TemporaryDirectory(dir=self.scratch) as partial:
             (new := Path(partial, "new")).mkdir()
             yield new
-            record = {"inputs": piece.inputs, "tdyn": version("tdyn"), "seconds": time.perf_counter() - started}
-            record |= {"id": uuid.uuid4().hex, "files": sorted(path.name for path in new.iterdir())}
+            record = {
+                "inputs": piece.inputs,
+                "tdyn": version("tdyn"),
+                "seconds": time.perf_counter() - started + (old["seconds"] if old else 0),
+                "id": old["id"] if old else uuid.uuid4().hex,
+                "files": sorted(path.name for path in new.iterdir()),
+            }
             write_json(new / names.RECORD, record)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            if target.exists():
-                self._set_aside_others_files(piece.name)
-                os.replace(target, Path(partial, "old"))
-            os.replace(new, target)
-            self.mark_current(piece)
+            if not extends:
+                self.withdraw(*self._superseded_by(piece.name, record))
+            self._put_in_place(new, piece.name)
 
-    def mark_current(self, *pieces: Piece) -> None:
-        """Make the inputs of those pieces that are finished the latest, so that readers are shown them."""
-        inputs = {name: value for piece in pieces if self.holds(piece) for name, value in piece.inputs.items()}
-        with FileLock(self.scratch / "manifest.lock"):  # ranks do this side by side
-            latest = self.manifest()["inputs"]
-            if not inputs.items() <= latest.items():
-                write_json(self._manifest, {"tdyn_format": FORMAT, "inputs": latest | inputs})
+    def _superseded_by(self, name: str, record: Record) -> list[str]:
+        """Find the stage that lists the piece and, for a new code or fit, the stages that rest on another."""
+        results = self.manifest().results
+        owners = [stage for stage, pieces in results.items() if name in pieces]
+        if name not in (names.CODE, names.FIT):
+            return owners
+        inputs = {**record["inputs"], name: record["id"]}
+        # A forecast has a code of its own, so a first fit hides none.
+        stages = results if owners else results.keys() - {"forecast", names.OUTCOMES}
+        return [
+            stage
+            for stage in stages
+            if stage in owners or any(conflict(inputs, other["inputs"]) for other in self.published(stage).values())
+        ]
 
-    def _set_aside_others_files(self, name: str) -> None:
-        """Move what tdyn did not write out of a piece that is about to go."""
+    def _put_in_place(self, new: Path, name: str) -> None:
+        target, old = self.folder / name, self.scratch / f"{quote(name, safe='')}.replaced"
         record = self.record(name)
-        own = [*record["files"], names.RECORD] if record else []
-        if others := [path for path in (self.folder / name).iterdir() if path.name not in own]:
-            aside = self.folder / names.KEPT / f"{name.replace('/', '-')}-{uuid.uuid4().hex[:8]}"
-            aside.mkdir(parents=True)
-            for path in others:
-                path.rename(aside / path.name)
+        if record:
+            self._set_aside([path for path in target.iterdir() if path.name not in (*record["files"], names.RECORD)])
+            os.replace(target, old)
+        elif target.exists():
+            self._set_aside([target])
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(new, target)
+        shutil.rmtree(old, ignore_errors=True)
+
+    def publish(self, stage: str, pieces: Iterable[str], config: Mapping[str, Any], backtest_start: int = 0) -> None:
+        """Show readers these finished pieces as the stage's result, and note the config's keys that gave them."""
+        listed = sorted(set(pieces))
+        with self._editing() as manifest:
+            before = manifest.results.get(stage, [])
+            if stage == "backtest":
+                # Its scores are over all its cutoffs, so adding one replaces them.
+                replaces = bool(before) and (before, manifest.backtest_start) != (listed, backtest_start)
+            else:
+                replaces = stage != "forecast" and not set(before) <= set(listed)  # every forecast stays stored
+            if replaces:
+                self._keep(manifest, [stage])
+            manifest.results[stage] = listed
+            manifest.config |= config
+            if stage == "backtest":
+                manifest.backtest_start = backtest_start
+
+    def withdraw(self, *stages: str) -> None:
+        """Stop showing these stages' results, which live on in `earlier/`."""
+        with self._editing() as manifest:
+            if shown := [stage for stage in stages if stage in manifest.results]:
+                self._keep(manifest, shown)
+                manifest.results = {stage: pieces for stage, pieces in manifest.results.items() if stage not in shown}
+
+    def write_own(self, name: str, text: str | None) -> None:
+        """Write the summary or the report, or with no text remove it. A file of the user's is first set aside."""
+        path = self.folder / name
+        with self._editing() as manifest:
+            if path.exists() and not self.wrote(name):
+                self._set_aside([path])
+            if text is None:
+                path.unlink(missing_ok=True)
+            else:
+                write_text(path, text)
+                manifest.written[name] = digest_files([path])
+
+    def wrote(self, name: str) -> bool:
+        """Say whether the summary or the report is there, just as tdyn left it."""
+        path = self.folder / name
+        return path.is_file() and self.manifest().written.get(name) == digest_files([path])
+
+    @contextmanager
+    def _editing(self) -> Iterator[Manifest]:
+        with FileLock(self.scratch / "manifest.lock"):  # ranks write pieces side by side
+            manifest = self.manifest()
+            before = deepcopy(manifest)
+            yield manifest
+            if manifest != before:
+                manifest.write(self.folder)
+
+    def _keep(self, manifest: Manifest, stages: list[str]) -> None:
+        """One copy serves a whole command: all that the command can supersede was there when that was made."""
+        if not (done := self.scratch / "kept").exists():
+            home = keep_as_earlier(self.folder, manifest, self.scratch)
+            done.touch()
+            logger.warning(
+                "Replacing the results of: %s. They are kept whole in %s, and open as `run.earlier[-1]`.",
+                ", ".join(stages),
+                home,
+            )
+
+    def _set_aside(self, paths: list[Path]) -> None:
+        """Move what tdyn did not write out of the way."""
+        if paths:
+            aside = self.folder / names.KEPT / uuid.uuid4().hex[:8]
+            for path in paths:
+                (target := aside / path.relative_to(self.folder)).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+                logger.warning("%s is not as tdyn wrote it, so it has been moved to %s.", path, target)

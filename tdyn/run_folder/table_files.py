@@ -2,18 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
-from safetensors.numpy import load_file
-from safetensors.torch import save_file
-from torch import Tensor
+from jaxtyping import Bool, Float
+from safetensors.numpy import load_file, save_file
 
-from tdyn.files import read_json, write_json
-from tdyn.run_folder.store import Store
-
-_READABLE, _BACKTEST_START = "arrays.safetensors", "backtest/backtest.json"
+_READABLE = "arrays.safetensors"
 
 
 def save_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
@@ -25,20 +21,24 @@ def load_table(folder: Path, name: str) -> pd.DataFrame:
     return pd.read_parquet(folder / f"{name}.parquet")
 
 
-def save_readable(folder: Path, readable: Float[Tensor, "step feature"]) -> None:
-    save_file({"readable": readable}, folder / _READABLE)
+class TracedSteps(NamedTuple):
+    """What lineage keeps for each of the fit's steps."""
+
+    readable: Float[np.ndarray, "step feature"]
+    """It is NaN where the checkpoint was not read."""
+    traced: Bool[np.ndarray, " step"]
+    """Whether the step's events are known, which takes its checkpoint and the one before."""
 
 
-def load_readable(folder: Path) -> Float[np.ndarray, "step feature"]:
-    return load_file(folder / _READABLE)["readable"]
+def save_traced_steps(folder: Path, steps: TracedSteps) -> None:
+    save_file(steps._asdict(), folder / _READABLE)
 
 
-def save_backtest_start(store: Store, step: int) -> None:
-    """Save the first cutoff that counts. It is no input of a cutoff's piece, so changing it redoes nothing."""
-    write_json(store.folder / _BACKTEST_START, {"start": step})
-
-
-def load_backtest_start(store: Store) -> int:
-    """It is written last, so an unfinished backtest may lack it."""
-    path = store.folder / _BACKTEST_START
-    return read_json(path)["start"] if path.is_file() else 0
+def load_traced_steps(folder: Path | None, steps: int, features: int) -> TracedSteps:
+    """Load them for a fit of this size. Steps that it has gained since, or all if there is no folder, are untraced."""
+    arrays = load_file(folder / _READABLE) if folder else {"readable": np.zeros((0, features))}
+    known = len(arrays["readable"])
+    found = TracedSteps(np.full((steps, features), np.nan, np.float32), np.zeros(steps, bool))
+    found.readable[:known] = arrays["readable"]
+    found.traced[:known] = arrays.get("traced", True)
+    return found

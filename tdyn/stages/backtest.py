@@ -17,8 +17,10 @@ from tdyn.forecast.forecaster import Forecaster
 from tdyn.forecast.history import Plan
 from tdyn.forecast.volatility import changes_mix
 from tdyn.inputs.exposure.table import Exposure
+from tdyn.progress import logger
 from tdyn.run_folder.code_files import StoredCode
-from tdyn.run_folder.table_files import save_backtest_start, save_tables
+from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.table_files import save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.look_back import Cutoff, look_back
@@ -55,18 +57,21 @@ def early_cutoff(steps: list[int]) -> int:
 
 
 def backtest_series(context: StageContext, pilots: Sequence[Pilot], cutoffs: Sequence[int]) -> None:
-    store, group = context.store, context.group
-    pieces = fingerprints.backtest(context, pilots, cutoffs)
-    store.mark_current(*pieces.values())
-    missing = [index for index, piece in pieces.items() if not store.holds(piece)]
+    """Cutoffs that an earlier backtest finished from the same inputs still count."""
+    store = context.store
+    if StoredFit(store).steps != context.source.steps:
+        logger.warning("No cutoff is backtested, because checkpoints of the fit are gone. Stored forecasts are scored.")
+        return
+    pieces = fingerprints.backtest(context, pilots)
+    published = store.published("backtest")
+    finished = [piece.name for piece in pieces if piece.name in published and store.holds(piece)]
+    missing = [index for index in cutoffs if not store.holds(pieces[index])]
     series_stats, full_code = extract_series(context), StoredCode(store)
-    for index in context.source.workspace.progress(group.share(missing), "Backtesting"):
+    for index in context.source.workspace.progress(context.group.share(missing), "Backtesting"):
         with store.writing(pieces[index]) as folder:
             tables, code = _backtest_cutoff(context, pilots, series_stats, index)
             save_tables(folder, _with_matches(tables, code, full_code.latents))
-    group.wait()
-    if group.is_leader:
-        save_backtest_start(store, context.config.backtest.start or 0)
+    context.publish("backtest", [*finished, *(pieces[index].name for index in cutoffs)])
 
 
 def _backtest_cutoff(

@@ -1,6 +1,6 @@
 """What a stage is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,14 @@ from tdyn.inputs.exposure.sources import Schedule
 from tdyn.model.activations import Activations
 from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.store import MissingResult, Store
+
+_KEYS_OF_LATER_STAGES = {
+    "lineage": {"lineage"},
+    "intervene": {"tasks", "intervene"},
+    "forecast": {"forecast", "pilots"},
+    "backtest": {"backtest", "pilots"},
+}
+"""Every other key of the config belongs to the fit."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,15 @@ class StageContext:
         """Give the training done by each of the first `count` checkpoints, as it was known at the last of them."""
         return torch.from_numpy(self.schedule.as_of(count).clock(self.source.steps[:count]))
 
+    def publish(self, stage: str, pieces: Iterable[str]) -> None:
+        """Show readers the stage's finished pieces, once every process has written its own."""
+        keys = _KEYS_OF_LATER_STAGES.get(stage) or Config.model_fields.keys() - set().union(
+            *_KEYS_OF_LATER_STAGES.values()
+        )
+        config = self.config.model_dump(mode="json", include=keys)
+        self.group.wait()
+        self.on_leader(lambda _: self.store.publish(stage, pieces, config, self.config.backtest.start or 0))
+
     def on_leader(self, work: Callable[["StageContext"], None]) -> None:
         """Have the leading process do work that is not shared, as if it were alone, while the others wait."""
         if self.group.is_leader:
@@ -59,7 +76,7 @@ class StageContext:
 def _lent_settings(lender: Path, source: Activations) -> Settings:
     """Read the settings of the run whose features are taken, once it is seen to have had the same tokens."""
     try:
-        fit = StoredFit.current_in(Store(lender))
+        fit = StoredFit.published_in(Store(lender))
     except MissingResult as error:
         raise InputError(f"features_of names {lender}, which has no finished fit") from error
     columns = [name for name in ("sequence", "position", "document", "token_id", "token") if name in source.table]

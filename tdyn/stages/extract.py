@@ -23,7 +23,6 @@ def extract_checkpoints(context: StageContext, indices: Sequence[int]) -> list[A
     source, store = context.source, context.store
     source.describe(indices)
     pieces = {index: fingerprints.extraction(context, index) for index in indices}
-    store.mark_current(*pieces.values())
     missing = [index for index in indices if not store.holds(pieces[index])]
     digests, own = _stored_digests(context, max(indices)), context.group.share(missing)
 

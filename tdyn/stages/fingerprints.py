@@ -1,15 +1,15 @@
 """All that invalidates a result.
 
 Each public function describes one piece of the run folder: its name, and a digest of everything that it depends on.
-A stage redoes a piece whose record differs, and readers hide it until then. An input has the same name in every piece
-that uses it, because the folder keeps one latest digest for each name.
+A stage redoes a piece whose record differs. An input has the same name in every piece that uses it, so that the store
+can tell which results a new fit supersedes.
 
-Records of released versions hold these digests, so changing how one is computed makes users' results stale.
+The version of tdyn is no input. Records of released versions hold these digests, so changing how one is computed would
+supersede users' results.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from typing import Any
 
 from tdyn.causal.metrics import LogProbabilities
@@ -18,17 +18,20 @@ from tdyn.digest import digest
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.run_folder import names
+from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.forecast_files import StoredForecast
+from tdyn.run_folder.manifest import conflict, records_in
 from tdyn.run_folder.store import Piece, Store
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.pilots import Pilot
 from tdyn.stages.cutoff.request import ForecastRequest
+from tdyn.stages.fitting.continuation import has_lost_checkpoints
 
 Inputs = dict[str, str]
 
 
 def extraction(context: StageContext, index: int) -> Piece:
-    return _piece(names.extraction(context.source.steps[index]), activations(context.source, [index]))
+    return Piece(names.extraction(context.source.steps[index]), activations(context.source, [index]))
 
 
 def code(context: StageContext) -> Piece:
@@ -40,49 +43,77 @@ def code(context: StageContext) -> Piece:
     else:
         sizes = asdict(context.settings) | {"threshold": None}
         learning = [sizes, config.seed, source.steps, context.clock(count).tolist()]
-    return _piece(names.CODE, activations(source, range(count)) | {"learning": digest(learning)})
+    return Piece(names.CODE, activations(source, range(count)) | {"learning": digest(learning)})
 
 
 def fit(context: StageContext) -> Piece:
-    return _piece(names.FIT, _whole_series(context) | _prior(context))
+    """Where the stored fit is continued, this is that fit with the series' later checkpoints added."""
+    steps = context.source.steps
+    inputs = _continued(context) or _up_to(context, len(steps)) | {"steps": digest(steps)} | _prior(context)
+    return Piece(names.FIT, inputs | context.store.identity(names.CODE))
+
+
+def continues_fit(context: StageContext) -> bool:
+    """Say whether checkpoints of the stored fit have been deleted, while all else that it rests on is as it was."""
+    return _continued(context) is not None
+
+
+def query(context: StageContext) -> Inputs:
+    """A query may use a stored fit that agrees with these, whichever checkpoints have come or gone since."""
+    source, fitted = context.source, StoredFit(context.store).steps
+    shared = [index for index, step in enumerate(source.steps) if step in fitted]
+    return activations(source, shared) | _dictionary(context) | _prior(context)
 
 
 def lineage(context: StageContext) -> Piece:
-    return _piece(names.LINEAGE, _whole_series(context) | {"lineage": digest(context.config.lineage.model_dump())})
+    """The code's identity stands for the steps, so a lineage of a fit's earlier steps agrees with its later inputs."""
+    inputs = {name: value for name, value in fit(context).inputs.items() if name not in ("prior", "steps")}
+    return Piece(names.LINEAGE, inputs | {"lineage": digest(context.config.lineage.model_dump())})
 
 
-def interventions(context: StageContext, tasks: Sequence[Task], source: ModelActivations) -> list[Piece]:
-    """There is a piece for each checkpoint."""
+def interventions(context: StageContext, tasks: Sequence[Task], source: ModelActivations) -> dict[int, Piece]:
+    """There is a piece for each of the fit's steps, which stays as it is when the fit gains later ones."""
+    store = context.store
     asked = digest([[_task(task, source) for task in tasks], context.config.intervene.model_dump()])
     # A function passed in Python has a new version in each process, so all take the leader's.
-    inputs = {**fit(context).inputs, **context.store.identity(names.FIT), "tasks": context.group.broadcast(asked)}
-    return [_piece(names.interventions(step), inputs) for step in source.steps]
+    inputs = store.identity(names.CODE) | store.identity(names.FIT) | {"tasks": context.group.broadcast(asked)}
+    return {step: Piece(names.interventions(step), inputs) for step in StoredFit(store).steps}
 
 
 def forecast(context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest) -> Piece:
-    """Its name comes from its inputs, so that no forecast replaces another."""
+    """Its name comes from its inputs, so that no forecast replaces another. One that is stored keeps its name."""
     cutoff, exposures = context.source.steps[request.count - 1], {"": request.exposure} | request.plans
     planned = {name: [exposure.at(step) for step in request.horizons] for name, exposure in exposures.items()}
-    asked = {"forecast": digest([cutoff, request.horizons, planned])}
-    inputs = _up_to(context, request.count) | _pilots(pilots) | _prior(context) | asked
-    return _piece(names.forecast(cutoff, forecast_hash(inputs)), inputs)
+    if is_history_of(context, request.count):
+        past = {name: value for name, value in fit(context).inputs.items() if name not in (names.CODE, "steps")}
+    else:
+        past = _up_to(context, request.count)
+    inputs = past | _pilots(pilots) | _prior(context) | {"forecast": digest([cutoff, request.horizons, planned])}
+    stored = (
+        name for name, record in records_in(context.store.folder, "forecast").items() if record["inputs"] == inputs
+    )
+    return Piece(next(stored, names.forecast(cutoff, digest(inputs))), inputs)
 
 
-def forecast_hash(inputs: Mapping[str, str]) -> str:
-    return digest([inputs, version("tdyn")])
+def is_history_of(context: StageContext, count: int) -> bool:
+    """Say whether the stored fit is of this config, and ends at the cutoff after `count` checkpoints."""
+    store, steps = context.store, context.source.steps
+    # Another run's code may have read the future, and so has a fit whose later checkpoints were deleted.
+    if context.config.features_of or count != len(steps) or not store.published(names.FIT):
+        return False
+    return StoredFit(store).steps[-1] == steps[-1] and store.holds(fit(context))
 
 
 def outcome(stored: StoredForecast, checkpoint: Checkpoint) -> Piece:
-    """What came of a forecast stays as it was first measured, by whichever version."""
     inputs = _checkpoint(checkpoint)
-    return Piece(names.outcome(stored.name, checkpoint.step, digest(inputs)), inputs, version=None)
+    return Piece(names.outcome(stored.name, checkpoint.step, digest(inputs)), inputs)
 
 
-def backtest(context: StageContext, pilots: Sequence[Pilot], cutoffs: Sequence[int]) -> dict[int, Piece]:
-    """There is a piece for each cutoff, keyed by its index."""
+def backtest(context: StageContext, pilots: Sequence[Pilot]) -> list[Piece]:
+    """There is a piece for each checkpoint that might be a cutoff."""
     horizons = {"horizons": digest(sorted({1, *context.config.backtest.horizons}))}
     inputs = {**fit(context).inputs, **_pilots(pilots), **horizons}
-    return {index: _piece(names.backtest(context.source.steps[index]), inputs) for index in cutoffs}
+    return [Piece(names.backtest(step), inputs) for step in context.source.steps]
 
 
 def activations(source: Activations, indices: Iterable[int]) -> Inputs:
@@ -93,28 +124,43 @@ def activations(source: Activations, indices: Iterable[int]) -> Inputs:
     return inputs
 
 
-def _piece(name: str, inputs: Inputs) -> Piece:
-    return Piece(name, inputs, version("tdyn"))
-
-
 def _checkpoint(checkpoint: Checkpoint) -> Inputs:
     return {names.checkpoint_input(checkpoint.step): checkpoint.fingerprint}
 
 
 def _up_to(context: StageContext, count: int) -> Inputs:
     """Any result that uses a code of the first `count` checkpoints, at the config's threshold, rests on these."""
-    steps, schedule = context.source.steps[:count], context.schedule
-    schedule.as_of(count)  # refuses a table that ends too soon
+    context.schedule.as_of(count)  # refuses a table that ends too soon
+    return _by_checkpoint(context, context.source.steps[:count]) | _dictionary(context)
+
+
+def _by_checkpoint(context: StageContext, steps: list[int]) -> Inputs:
+    """Describe the checkpoints that the series has of these steps, each with the steps and the training before it."""
+    indices = {step: index for index, step in enumerate(context.source.steps) if step in steps}
     # By step, so that a checkpoint slipped in earlier counts as a change, and rows added to the plan do not.
-    pasts = {f"past of {step}": digest([steps[:end], schedule.identity(end)]) for end, step in enumerate(steps)}
-    dictionary = digest([asdict(context.settings), context.config.seed])
-    return activations(context.source, range(count)) | pasts | {"dictionary": dictionary}
+    pasts = {
+        f"past of {step}": digest([steps[: steps.index(step)], context.schedule.identity(index)])
+        for step, index in indices.items()
+    }
+    return activations(context.source, indices.values()) | pasts
 
 
-def _whole_series(context: StageContext) -> Inputs:
-    """Any result that uses the stored code rests on these."""
-    steps = context.source.steps
-    return _up_to(context, len(steps)) | {"steps": digest(steps)} | context.store.identity(names.CODE)
+def _continued(context: StageContext) -> Inputs | None:
+    record = context.store.record(names.FIT)
+    if record is None or not has_lost_checkpoints(context):
+        return None
+    context.schedule.as_of(len(context.source.steps))
+    stored = StoredFit(context.store)
+    steps = stored.steps + [step for step in context.source.steps if step > stored.steps[-1]]
+    inputs = _by_checkpoint(context, steps) | _dictionary(context) | _prior(context)
+    lender = context.config.features_of
+    if conflict(inputs, record["inputs"]) or stored.about["features_of"] != (lender and str(lender)):
+        return None
+    return record["inputs"] | inputs | {"steps": digest(steps)}
+
+
+def _dictionary(context: StageContext) -> Inputs:
+    return {"dictionary": digest([asdict(context.settings), context.config.seed])}
 
 
 def _prior(context: StageContext) -> Inputs:

@@ -15,9 +15,11 @@ from crosscoders.fitting import solve
 from tdyn.causal.direct_path import promoted_tokens
 from tdyn.forecast.history import feature_exposure
 from tdyn.model.activations import Activations, ModelActivations
+from tdyn.progress import logger
+from tdyn.run_folder import names
 from tdyn.run_folder.code_files import StoredCode
 from tdyn.run_folder.extract_files import StoredExtraction
-from tdyn.run_folder.fit_files import load_directions, save_decoders, save_fit
+from tdyn.run_folder.fit_files import FitTables, StoredFit, load_directions, save_decoders, save_extended_fit, save_fit
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.history import feature_shares, training_domains
@@ -26,29 +28,40 @@ from tdyn.stages.fitting.code import make_code
 
 
 def fit_series(context: StageContext) -> None:
+    """Fit the series or, if checkpoints of the stored fit have been deleted, add the later ones to that."""
     store, group = context.store, context.group
     series_stats = extract_series(context)
-    context.on_leader(lambda alone: make_code(alone, series_stats))
+    stored = StoredFit(store) if fingerprints.continues_fit(context) else None
+    group.wait()
+    if stored is None:
+        context.on_leader(lambda alone: make_code(alone, series_stats))
     piece = fingerprints.fit(context)
     finished = store.holds(piece)
     group.wait()
-    if finished:
-        store.mark_current(piece)
-    else:
-        with store.writing(piece) if group.is_leader else nullcontext(store.scratch) as folder:
-            _solve(context, series_stats, folder)
-    group.wait()
+    if not finished:
+        if stored and group.is_leader:
+            logger.warning("Checkpoints of the fit are gone. Its results stay, and later steps get the same features.")
+        with store.writing(piece, extends=bool(stored)) if group.is_leader else nullcontext(store.scratch) as folder:
+            _solve(context, series_stats, stored, folder)
+    context.publish(names.FIT, [names.CODE, names.FIT])
 
 
-def _solve(context: StageContext, series_stats: list[ActivationStats], folder: Path) -> None:
-    """Every process measures its share of the checkpoints, and only the leader writes."""
+def _solve(context: StageContext, series_stats: list[ActivationStats], stored: StoredFit | None, folder: Path) -> None:
+    """Every process measures its share of the checkpoints, and only the leader writes.
+
+    Checkpoints that the `stored` fit already has are measured again only for the prior to see the later ones' past.
+    """
     source, config, steps = context.source, context.config, context.source.steps
     code, exposure = StoredCode(context.store).latents, context.schedule.as_of(len(steps))
-    clocks = exposure.clocks(steps, training_domains(source.table, exposure))
+    domains = training_domains(source.table, exposure)
+    clocks = exposure.clocks(steps, domains)
+    earlier_steps = stored.steps if stored else []
+    later_steps = [step for step in steps if step > max(earlier_steps, default=-1)]
     extractions = [StoredExtraction(context.store, step) for step in steps]
 
     def keep(index: int, unmasked: Float[Tensor, "feature width"], masked: Float[Tensor, "feature width"]) -> None:
-        save_decoders(folder, steps[index], source.layout, extractions[index].bases, unmasked, masked)
+        if steps[index] in later_steps:
+            save_decoders(folder, steps[index], source.layout, extractions[index].bases, unmasked, masked)
 
     fit = solve(
         source,
@@ -76,7 +89,12 @@ def _solve(context: StageContext, series_stats: list[ActivationStats], folder: P
         "sinks": int((code.folds != source.folds).sum()),
         "precision": [extraction.precision for extraction in extractions],
     }
-    save_fit(folder, fit, about, clocks, exposure.course(steps), promoted)
+    all_steps = earlier_steps + later_steps
+    tables = FitTables(exposure.clocks(all_steps, domains), exposure.course(all_steps), promoted)
+    if stored:
+        save_extended_fit(folder, stored, fit, about, tables)
+    else:
+        save_fit(folder, fit, about, tables)
 
 
 def _feature_exposure(code: Latents, source: Activations, clocks: pd.DataFrame) -> Float[Tensor, "interval feature"]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from crosscoders.data import ActivationStats
+from tdyn.digest import digest
 from tdyn.forecast.history import Plan
 from tdyn.inputs.exposure.table import Exposure
 from tdyn.run_folder.forecast_files import save_forecast, stored_forecasts
@@ -31,16 +32,13 @@ def _forecast_and_score(
 ) -> None:
     store, piece = context.store, fingerprints.forecast(context, pilots, request)
     earlier = {stored.name for stored in stored_forecasts(store)}
-    if store.holds(piece):
-        store.mark_current(piece)
-    else:
+    if not store.holds(piece):
         with store.writing(piece) as folder:
             cutoff = look_back(context, pilots, series_stats, max(request.horizons.values()))
-            about = {"hash": fingerprints.forecast_hash(piece.inputs)} | _describe(
-                context, request, cutoff, len(pilots)
-            )
+            about = {"hash": digest(piece.inputs)} | _describe(context, request, cutoff, len(pilots))
             code = TokenLatents.of(context.source.table, cutoff.meter.code)
             save_forecast(folder, code, _predict(request, cutoff), _baselines(request, cutoff), about)
+    context.publish("forecast", [piece.name])
     # A call that makes a forecast opens no later checkpoint for it, unless another stage already has.
     for stored in stored_forecasts(store):
         steps = context.source.steps if stored.name in earlier else extracted_steps(context)

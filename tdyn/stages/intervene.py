@@ -17,21 +17,23 @@ from tdyn.stages.readout import checkpoint_decoders
 
 
 def intervene_series(context: StageContext, source: ModelActivations, tasks: list[Task]) -> None:
+    """A step whose checkpoint is gone keeps what was measured there, if that was for the same tasks."""
     store, fit = context.store, StoredFit(context.store)
     pieces = fingerprints.interventions(context, tasks, source)
-    store.mark_current(*pieces)
-    missing = [index for index, piece in enumerate(pieces) if not store.holds(piece)]
+    present = {index: pieces[step] for index, step in enumerate(source.steps) if step in pieces}
+    missing = [index for index, piece in present.items() if not store.holds(piece)]
     # The last goes first: the components that matter there are followed back, so that they can have an onset.
-    last = len(pieces) - 1
+    last = max(present)
     for indices in [index for index in missing if index == last], [index for index in missing[::-1] if index != last]:
         for index in source.each(context.group.share(indices), "Intervening"):
             followed = {}
             if index != last:
-                final = load_table(store.folder / pieces[last].name, "coverage")
+                final = load_table(store.folder / present[last].name, "coverage")
                 followed = final.groupby("task")["component"].agg(list).to_dict()
-            with store.writing(pieces[index]) as folder:
+            with store.writing(present[index]) as folder:
                 save_tables(folder, _intervene(source, context.config, tasks, fit, index, followed))
     context.group.wait()
+    context.publish("intervene", [piece.name for piece in pieces.values() if store.holds(piece)])
 
 
 def _intervene(

@@ -7,8 +7,11 @@ from crosscoders import Lineage, trace_source
 from crosscoders.dictionary import Latents, match_features
 from crosscoders.fitting import learn_code
 from crosscoders.lineage import STEPS_APART, Event, recurring
-from tdyn.run_folder.code_files import StoredCode
-from tdyn.run_folder.table_files import save_readable, save_tables
+from tdyn.run_folder import names
+from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.manifest import conflict
+from tdyn.run_folder.store import Piece
+from tdyn.run_folder.table_files import TracedSteps, load_table, load_traced_steps, save_tables, save_traced_steps
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.extract import extract_series
@@ -18,40 +21,63 @@ _THRESHOLD_FACTORS = {"recurs_half": 0.5, "recurs_double": 2.0}
 
 
 def trace_series(context: StageContext) -> None:
-    context.on_leader(_trace)
+    piece = fingerprints.lineage(context)
+    context.on_leader(lambda alone: None if alone.store.holds(piece) else _trace(alone, piece))
+    context.publish(names.LINEAGE, [piece.name])
 
 
-def _trace(context: StageContext) -> None:
-    source, config, piece = context.source, context.config, fingerprints.lineage(context)
-    if context.store.holds(piece):
-        context.store.mark_current(piece)
-        return
+def _trace(context: StageContext, piece: Piece) -> None:
+    """If the fit has lost checkpoints, those that are left are traced, and only what is new is added."""
+    source, config, store, fit = context.source, context.config, context.store, StoredFit(context.store)
     series_stats, settings = extract_series(context), context.settings
+    stored = store.published(names.LINEAGE).get(names.LINEAGE)
+    extends = stored is not None and not conflict(stored["inputs"], piece.inputs)
 
     def trace(code: Latents) -> Lineage:
         return trace_source(source, series_stats, code, settings.threshold, source.token_ids, source.workspace)
 
-    with context.store.writing(piece) as folder:
-        first, second = trace(StoredCode(context.store).latents), None
-        if config.lineage.second_seed and not config.features_of:  # it would be of another series than the first
+    with store.writing(piece, extends=extends) as folder:
+        first, second = trace(fit.code.latents), None
+        # A second code must be learned from the same checkpoints as the first.
+        if config.lineage.second_seed and not config.features_of and source.steps == fit.steps:
             clock = context.clock(len(series_stats))
             second = trace(
                 learn_code(source, series_stats, source.folds, clock, settings, config.seed + 1, source.workspace)
             )
         events, features = tabulate_lineage(first, second, source.steps, source.layout.names)
+        before = store.folder / piece.name if extends else None
+        steps = load_traced_steps(before, len(fit.steps), settings.features)
+        new = _add_steps(steps, first, fit.steps, source.steps)
+        events = events[events["step"].isin(new)]
+        if before:
+            events = pd.concat([load_table(before, "events"), events])
+            held = features["held"]
+            features = load_table(before, "features").assign(held=lambda old: old["held"] | held)
         save_tables(folder, {"events": events, "features": features})
-        save_readable(folder, first.traces.readable.mean(1))
+        save_traced_steps(folder, steps)
+
+
+def _add_steps(steps: TracedSteps, lineage: Lineage, fitted: list[int], read: list[int]) -> list[int]:
+    """Fill in the fit's steps that were read for the first time, and list those whose events are now known."""
+    readable, new = lineage.traces.readable.mean(1).numpy(), []
+    for index, step in enumerate(fitted):
+        if step in read and np.isnan(steps.readable[index]).all():
+            steps.readable[index] = readable[read.index(step)]
+            if index == 0 or fitted[index - 1] in read:
+                steps.traced[index] = True
+                new.append(step)
+    return new
 
 
 def tabulate_lineage(
-    lineage: Lineage, second: Lineage | None, steps: list[int], names: list[str]
+    lineage: Lineage, second: Lineage | None, steps: list[int], components: list[str]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Make the table of events and the table of features."""
     named, held = lineage.events(), ~np.isnan(lineage.first_held())
     events = pd.DataFrame(map(vars, named), columns=list(Event.__annotations__))
     events["step"] = np.array(steps)[events["step"].to_numpy(int)]
     for column in "components", "gained", "lost":
-        events[column] = events[column].map(lambda indices: [names[index] for index in indices])
+        events[column] = events[column].map(lambda indices: [components[index] for index in indices])
     features = pd.DataFrame({"feature": np.arange(len(held)), "merged_into": lineage.merged_into, "held": held})
     for column, factor in _THRESHOLD_FACTORS.items():
         events[column] = np.array(recurring(named, lineage.events(factor)), bool)

@@ -83,10 +83,10 @@ def test_only_what_depends_on_a_change_is_redone(series, out):
     np.testing.assert_array_equal(strength.sel(step=30), strength.sel(step=60))
 
 
-def test_results_of_other_inputs_are_hidden(toy, out):
+def test_results_of_another_fit_are_not_shown_beside_the_new_one(toy, out):
     run = pipeline(toy, out, "seed=1").fit()
     for name in "events", "effects", "forecast", "scores":
-        with pytest.raises(MissingResult, match="made from other inputs"):
+        with pytest.raises(MissingResult, match=r"made from other inputs.*`run\.earlier`"):
             getattr(run, name)
     assert "scores" not in json.loads((out / "summary.json").read_text())
 
@@ -103,7 +103,7 @@ def test_the_report_follows_the_results(toy, out):
     run = pipeline(toy, out, "dictionary.features=48").fit()
     assert "48 features explain" in (run.folder / "report.html").read_text(encoding="utf-8")
     pipeline(toy, out, "seed=1").extract()
-    assert not (out / "report.html").exists()
+    assert "48 features explain" in (out / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_longer_plan_redoes_only_the_forecast(series, out):

@@ -194,3 +194,10 @@ def find_activation_files(folder: Path) -> list[Checkpoint]:
     named = number_names(names, [], str(folder))
     within_limit("checkpoints", len(named), folder)
     return [Checkpoint(step, str(folder / f"{name}.safetensors")) for step, name in named.items()]
+
+
+def steps_on_hand(series: Any) -> set[int] | None:
+    if isinstance(series, list):
+        return None
+    wanted = SeriesConfig.model_construct(path=series) if isinstance(series, str) else series
+    return {each.step for each in find_series(SeriesConfig.model_construct(path=wanted.path, match=wanted.match))}

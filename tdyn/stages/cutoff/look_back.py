@@ -45,8 +45,7 @@ def look_back(
     source, config, settings, count = context.source, context.config, context.settings, len(series_stats)
     exposure, usable = context.schedule.as_of(count), usable_pilots(pilots, source.checkpoints, count)
     domains = training_domains(source.table, exposure)
-    own_fit = count == len(source.steps) and not config.features_of  # another run's code may have read the future
-    if own_fit and context.store.holds(fingerprints.fit(context)):
+    if fingerprints.is_history_of(context, count):
         fit = StoredFit(context.store)
         meter, history = StrengthMeter(source, fit.code.latents, source.workspace), history_of_fit(fit)
         split_half_deviation = None

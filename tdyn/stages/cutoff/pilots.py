@@ -25,7 +25,7 @@ class Pilot:
     def open(cls, folder: Path) -> "Pilot":
         try:
             store = Store(folder)
-            fit = StoredFit.current_in(store)
+            fit = StoredFit.published_in(store)
         except (InputError, MissingResult) as error:
             raise InputError(f"cannot use the pilot {folder}: {error}") from error
         if fit.about["features_of"]:

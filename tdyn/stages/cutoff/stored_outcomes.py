@@ -10,7 +10,9 @@ from tdyn.digest import digest
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.activations import Activations
 from tdyn.progress import logger
+from tdyn.run_folder import names
 from tdyn.run_folder.forecast_files import PLAN_PREFIX, StoredForecast
+from tdyn.run_folder.store import Piece
 from tdyn.run_folder.table_files import save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
@@ -25,23 +27,33 @@ def home_of(checkpoint: Checkpoint) -> str:
 
 def score_stored_forecast(context: StageContext, stored: StoredForecast, steps: list[int]) -> None:
     """Score it at those of the steps that it forecast. What prevents that is said, and stops nothing else."""
-    source, store, meter = context.source, context.store, None
+    source, store = context.source, context.store
     for step in (step for step in stored.about["steps"] if step in steps):
         try:
             index = source.steps.index(step)
             piece = fingerprints.outcome(stored, source.checkpoints[index])
-            if store.holds(piece):
-                store.mark_current(piece)
-                continue
-            _check_same_series(source, stored, index)
-            meter = meter or StrengthMeter(source, stored.code.latents, source.workspace)
-            outcome = observe(meter, index, extract_checkpoints(context, [index])[0], stored.about["threshold"])
+            if not store.holds(piece):
+                _check_same_series(source, stored, index)
+                _measure(context, stored, index, piece)
         except InputError as error:
             logger.warning("The forecast %s is not scored at step %d: %s.", stored.name, step, error)
             continue
-        with store.writing(piece) as folder:
-            tables = _tables(stored, step, outcome)
-            save_tables(folder, {name: table.assign(forecast=stored.name) for name, table in tables.items()})
+        # Another branch of the series may have been scored at this step.
+        others = [
+            name
+            for name in store.published(names.OUTCOMES)
+            if not name.startswith(names.outcome(stored.name, step, ""))
+        ]
+        store.publish(names.OUTCOMES, [*others, piece.name], config={})
+
+
+def _measure(context: StageContext, stored: StoredForecast, index: int, piece: Piece) -> None:
+    source = context.source
+    meter = StrengthMeter(source, stored.code.latents, source.workspace)
+    outcome = observe(meter, index, extract_checkpoints(context, [index])[0], stored.about["threshold"])
+    with context.store.writing(piece) as folder:
+        tables = _tables(stored, source.steps[index], outcome)
+        save_tables(folder, {name: table.assign(forecast=stored.name) for name, table in tables.items()})
 
 
 def _check_same_series(source: Activations, stored: StoredForecast, index: int) -> None:

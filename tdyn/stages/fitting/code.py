@@ -15,6 +15,7 @@ from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.tokenization import tokenize_whole
 from tdyn.model.activations import ModelActivations
 from tdyn.run_folder.code_files import StoredCode, save_code, save_encoder
+from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
@@ -24,7 +25,6 @@ from tdyn.stages.context import StageContext
 def make_code(context: StageContext, series_stats: list[ActivationStats]) -> None:
     source, config, piece = context.source, context.config, fingerprints.code(context)
     if context.store.holds(piece):
-        context.store.mark_current(piece)
         return
     with context.store.writing(piece) as folder:
         if config.features_of:
@@ -46,9 +46,14 @@ def _borrow_code(lender: Path, series_stats: list[ActivationStats]) -> Latents:
     return replace(code, values=values, folds=code.folds.masked_fill(sinks, EXCLUDED))
 
 
-def encode_texts(texts: Sequence[str], source: ModelActivations, stored: StoredCode) -> TokenLatents:
+def encode_texts(texts: Sequence[str], source: ModelActivations, fit: StoredFit) -> TokenLatents:
     if not all(isinstance(text, str) for text in texts):
         raise InputError("give a string to encode, or a list of strings")
+    encoder = fit.code.encoder(source.workspace)
+    anchors = [fit.steps[index] for index in encoder.projection.anchors]
+    if absent := [step for step in anchors if step not in source.steps]:
+        raise InputError(f"encoding runs the checkpoints that the features were learned from, and {absent[0]} is gone")
+    encoder = replace(encoder, projection=replace(encoder.projection, anchors=list(map(source.steps.index, anchors))))
     other = source.on_text(tokenize_whole([Document(text) for text in texts], source.tokenizer, source.context))
-    values, folds = stored.encoder(source.workspace)(other, other.folds, source.workspace)
+    values, folds = encoder(other, other.folds, source.workspace)
     return TokenLatents.of(other.table, Latents(values, folds))

@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tdyn import plots
-from tdyn.report.page import write_report
+from tdyn.report.write_up import report_run
 from tdyn.results.run import open_run
 from tests.conftest import pipeline
 
@@ -122,7 +122,7 @@ def test_a_large_run_is_shown_in_less_detail(finished, tmp_path, monkeypatch):
     run = open_run(shutil.copytree(finished.folder, tmp_path / "out"))
     for name, value in {"_MOST_BYTES": 0, "_MOST_EDGE_STEPS": 0, "_LEAST_STEPS": 3}.items():
         monkeypatch.setattr(f"tdyn.report.page.{name}", value)
-    write_report(run, json.loads((run.folder / "summary.json").read_text()))
+    report_run(run.folder)
     with opened(run.folder) as page:
         expect(page.locator("#model")).to_contain_text("show 3 of the checkpoints")
         expect(page.locator("#contexts .context")).to_have_count(2)

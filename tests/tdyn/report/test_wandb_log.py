@@ -111,4 +111,4 @@ def test_a_failure_of_wandb_costs_no_result(toy, out, monkeypatch, caplog):
 )
 def test_the_environment_overrides_the_config(toy, monkeypatch, configured, environment, expected):
     monkeypatch.setenv("WANDB_MODE", environment)
-    assert choose_mode(load_config(toy / "tdyn.yaml", [f"wandb={configured}"])) == expected
+    assert choose_mode(load_config(toy / "tdyn.yaml", [f"wandb={configured}"]).wandb) == expected

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from tdyn import InputError, open_run
-from tdyn.report.page import write_report
 from tdyn.report.summary import summarise
+from tdyn.report.write_up import report_run
 from tests.conftest import ROOT, pipeline
 
 DATA = ROOT / "tests" / "data"
@@ -21,7 +21,7 @@ def test_format_2_opens_whole_and_is_reported(tmp_path):
     assert (run.directions(60, "L0.H1").any(1) == run.mask.sel(step=60, component="L0.H1")).all()
     assert run.promoted["feature"].nunique() == run.mask[-1].any("component").sum()
     assert (run.exposure["sums"][[30, 31]].tolist(), run.training["step"][0]) == ([0, 0.5], 1)
-    write_report(run, now)
+    report_run(run.folder)
     assert "Backtest" in (run.folder / "report.html").read_text(encoding="utf-8")
 
 

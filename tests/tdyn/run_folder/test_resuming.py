@@ -36,7 +36,7 @@ def test_a_run_killed_at_20_random_moments_ends_equal_to_an_unbroken_one(toy, tm
     assert json.loads(python("tests.kill_at_random", toy, tmp_path, 20)) == []
     for folder in [tmp_path / "broken-0", *tmp_path.glob("broken-[1-9]*")]:
         assert_same_results(open_run(folder), open_run(tmp_path / "unbroken"))
-        assert not (folder / "partial").exists()
+        assert not (folder / ".tdyn-partial").exists()
 
 
 def test_two_ranks_give_the_result_of_one_process(toy, tmp_path):
