@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from crosscoders import Workspace
 from tdyn import Pipeline, load_config
+from tdyn.cli import app
 from tdyn.toy.config import ToyConfig
 from tdyn.toy.training import train_toy
 
@@ -65,3 +67,13 @@ def redone(folder, work):
 @pytest.fixture(scope="session")
 def finished(toy, tmp_path_factory):
     return pipeline(toy, tmp_path_factory.mktemp("run")).run()
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
+
+
+@pytest.fixture
+def out(finished, tmp_path):
+    """A copy of the finished run to change."""
+    return shutil.copytree(finished.folder, tmp_path / "moved")

@@ -84,8 +84,10 @@ class Store:
         elsewhere = ". Superseded results are in `run.earlier`" if earlier_folders(self.folder) else ""
         return MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {stage}`{elsewhere}")
 
-    def cached_bytes(self) -> int:
-        return sum(path.stat().st_size for path in (self.folder / names.CACHE).rglob("*.safetensors"))
+    def used_bytes(self) -> int:
+        """Add up the cache, which gives way to results, and the stored arrays, which may not need writing again."""
+        folders = (self.folder / name for name in (names.CACHE, names.CODE, names.FIT, "forecast"))
+        return sum(path.stat().st_size for folder in folders for path in folder.rglob("*.safetensors"))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

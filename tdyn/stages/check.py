@@ -148,7 +148,7 @@ def _cached_checkpoints(context: StageContext, count: int) -> int:
 
 def refuse_full_disk(job: JobOverview, store: Store) -> None:
     """The cache gives way, so only the results must fit."""
-    free = shutil.disk_usage(store.folder).free + store.cached_bytes()
+    free = shutil.disk_usage(store.folder).free + store.used_bytes()
     if job.disk_gb["results"] > free / GB:
         raise InputError(
             f"the results need about {job.disk_gb['results']:.2g} GB, and the disk of {store.folder} "

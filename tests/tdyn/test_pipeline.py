@@ -9,25 +9,14 @@ import torch
 from filelock import FileLock
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
-from typer.testing import CliRunner
 
 from crosscoders.planted import plant
 from tdyn import Config, InputError, Pipeline, open_run
-from tdyn.cli import app
 from tdyn.run_folder.store import MissingResult
 from tests.callers_settings import everything_changed
-from tests.conftest import SMALL, pipeline, redone
+from tests.conftest import SMALL, cli, pipeline, redone
 
 STEPS = [0, 30, 60, 90, 120, 150]
-
-
-def cli(*arguments):
-    return CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
-
-
-@pytest.fixture
-def out(finished, tmp_path):
-    return shutil.copytree(finished.folder, tmp_path / "moved")
 
 
 def test_a_moved_run_opens_with_every_result(out):
