@@ -1,22 +1,32 @@
 """Minimal pairs: BLiMP's sentences, or clean and corrupt prompts with answers."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from crosscoders import InputError
 from tdyn.causal.metrics import Examples, LogProbabilities
+from tdyn.inputs.probe.encoding import PADDING, encode, is_usable, leading_ids, special_ids
+from tdyn.inputs.probe.mismatch import check_unknown, unknown_id
 from tdyn.inputs.probe.records import read_records
-from tdyn.inputs.probe.tokenization import PADDING, is_usable
+from tdyn.progress import logger
 
 _SENTENCES = ("sentence_good", "sentence_bad")
 _PROMPTS = ("clean", "answer", "wrong_answer")
+_UNSPACED_SCRIPTS = (
+    *("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "FULLWIDTH", "HALFWIDTH", "HANGUL"),
+    *("THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN"),
+)
+"""In these scripts, as Unicode names their letters, words or their particles follow one another with no space."""
+_AS_WRITTEN = "To score it as it is, give the task as {path: FILE, as_written: true}"
 
 
 @dataclass(frozen=True)
@@ -45,45 +55,90 @@ class _Term(NamedTuple):
     token: int
 
 
-def read_pairs(path: Path, tokenizer: Any, limit: int | None) -> list[Pair]:
+def read_pairs(path: Path, tokenizer: Any, limit: int | None, *, as_written: bool = False) -> list[Pair]:
     """Read and tokenize a file of pairs. A text of more than `limit` tokens is refused.
 
-    Each text follows the tokenizer's BOS, or else its EOS, so that its first token is scored too.
+    A prompt and its answer are tokenized as one text. Unless `as_written`, a doubtful join of the two is refused.
     """
-    start = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None][:1]
+    leading = leading_ids(tokenizer)
+    special = special_ids(tokenizer)
+    stand_in = [token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None][:1]
     pairs = []
+    tokens: list[tuple[int, str]] = []
     for place, fields in read_records(path, "the task"):
-        encoded = tokenizer(_texts(fields, place), add_special_tokens=False, verbose=False)["input_ids"]
-        good, bad, *corrupt = (start + ids for ids in encoded)
-        if good == bad:
-            raise InputError(f"{place}: its two texts have the same tokens")
-        if good[0] != bad[0]:
-            raise InputError(f"{place}: the texts differ in their first token, and the tokenizer has no BOS or EOS")
-        if limit and max(len(good), len(bad)) > limit:
-            raise InputError(f"{place} has {max(len(good), len(bad))} tokens, but the model takes at most {limit}")
-        pairs.append(Pair(place, good, bad, (corrupt[0], corrupt[1]) if corrupt else None))
+        parts = _parts(fields, place)
+        if not as_written and fields.get("as_written") is not True:
+            for prompt, answer in parts:
+                _check_join(prompt, answer, tokenizer, place)
+        encoded = list(encode([prompt + answer for prompt, answer in parts], tokenizer, leading))
+        tokens += zip(*encoded[0], strict=True)
+        # The first word is scored too, so something must come before it. A rendered chat has its own opening.
+        texts = [(leading or ([] if special.intersection(ids[:1]) else stand_in)) + ids for ids, _ in encoded]
+        pairs.append(_checked_pair(place, texts, limit))
+    check_unknown(pd.DataFrame(tokens, columns=["token_id", "token"]), tokenizer, f"the task {path}")
+    _note_unknown_differences(pairs, tokenizer)
     return pairs
 
 
-def _texts(fields: dict[str, Any], place: str) -> list[str]:
-    """Give the good text and the bad one, and then the same with the corrupt prompt if there is one."""
+def _checked_pair(place: str, texts: list[list[int]], limit: int | None) -> Pair:
+    good, bad, *corrupt = texts
+    if good == bad:
+        raise InputError(f"{place}: its two texts have the same tokens")
+    if good[:1] != bad[:1]:
+        raise InputError(f"{place}: the texts differ in their first token, and no BOS or EOS comes before it")
+    if limit and max(len(good), len(bad)) > limit:
+        raise InputError(f"{place} has {max(len(good), len(bad))} tokens, but the model takes at most {limit}")
+    return Pair(place, good, bad, (corrupt[0], corrupt[1]) if corrupt else None)
+
+
+def _note_unknown_differences(pairs: list[Pair], tokenizer: Any) -> None:
+    unknown = unknown_id(tokenizer)
+    if unknown is None:
+        return
+    if places := [pair.place for pair in pairs if pair.good.count(unknown) != pair.bad.count(unknown)]:
+        logger.warning(
+            "%d pairs differ in a word that the tokenizer lacks, so the unknown token is scored. The first is %s",
+            len(places),
+            places[0],
+        )
+
+
+def _parts(fields: dict[str, Any], place: str) -> list[tuple[str, str]]:
+    """Give the prompt and answer of the good text and the bad one, and then the same with any corrupt prompt."""
 
     def given(keys: tuple[str, ...]) -> bool:
         return all(isinstance(fields.get(key), str) and fields[key].strip() for key in keys)
 
     if given(_SENTENCES):
-        return [fields[key] for key in _SENTENCES]
+        return [("", fields[key]) for key in _SENTENCES]
     if not given(_PROMPTS) or ("corrupt" in fields and not given(("corrupt",))):
         raise InputError(
             f"{place} must have the strings sentence_good and sentence_bad, or else clean, answer, wrong_answer and "
             f"optionally corrupt; it has {', '.join(fields) or 'no keys'}"
         )
     prompts = [fields[key] for key in ("clean", "corrupt") if key in fields]
-    joined = [(prompt, fields[key]) for prompt in prompts for key in _PROMPTS[1:]]
-    for prompt, answer in joined:
-        if re.fullmatch("[A-Za-z,.;:?!][A-Za-z]", prompt[-1] + answer[0]):
-            raise InputError(f"{place}: {answer!r} would join {prompt[-12:]!r} with no space: write {' ' + answer!r}")
-    return [prompt + answer for prompt, answer in joined]
+    return [(prompt, fields[key]) for prompt in prompts for key in _PROMPTS[1:]]
+
+
+def _check_join(prompt: str, answer: str, tokenizer: Any, place: str) -> None:
+    """Refuse a join that looks like a forgotten space, or a doubled one that the tokenizer would keep."""
+    if not prompt:
+        return
+    joining = f"{place}: {answer!r} would join {prompt[-12:]!r}"
+    in_word = _is_spaced_letter(prompt[-1])
+    if (_is_spaced_letter(answer[0]) and (in_word or prompt[-1] in ",.;:?!")) or (in_word and answer[0].isdigit()):
+        raise InputError(f"{joining} with no space: write {' ' + answer!r}. {_AS_WRITTEN}")
+    if re.fullmatch(r"\S  \S", prompt[-2:] + answer[:2]) and prompt.endswith(" "):
+        double, single = encode([prompt + answer, prompt + answer[1:]], tokenizer, leading=[])
+        if double.ids != single.ids:
+            raise InputError(f"{joining} with two spaces: take the one off the prompt. {_AS_WRITTEN}")
+
+
+def _is_spaced_letter(character: str) -> bool:
+    """Say whether this is a letter or an accent, in a script that puts spaces between words."""
+    return unicodedata.category(character)[0] in "LM" and not unicodedata.name(character, "").startswith(
+        _UNSPACED_SCRIPTS
+    )
 
 
 def pair_examples(pairs: list[Pair], tokenizer: Any) -> Examples:

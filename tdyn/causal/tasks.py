@@ -18,7 +18,9 @@ from tdyn.config.schema import Config, ProbeConfig
 from tdyn.config.tasks import TaskConfig
 from tdyn.digest import digest_files
 from tdyn.inputs.probe.documents import read_documents
-from tdyn.inputs.probe.tokenization import by_sequence, context_length, is_usable, tokenize_probe
+from tdyn.inputs.probe.domains import refuse_two_spellings
+from tdyn.inputs.probe.encoding import is_usable
+from tdyn.inputs.probe.tokenization import by_sequence, context_length, tokenize_probe
 from tdyn.model.activations import ModelActivations
 
 _MOST_DEFAULT_DOMAINS = 8
@@ -134,6 +136,7 @@ def _rank_sequences(task: TaskConfig, table: pd.DataFrame, seed: int) -> pd.Data
     text = task.path or "the probe"
     if task.domain is not None:
         if task.domain not in (domains := _domain_sizes(table).index):
+            refuse_two_spellings([task.domain, *domains], f"{text}, with the task {task.label},")
             known = ", ".join(domains) or "none"
             raise InputError(f"the task {task.label} needs the domain {task.domain!r}, and {text} has {known}")
         pool = pool[pool["domain"] == task.domain]
@@ -159,7 +162,7 @@ def _load_function(metric: str | MetricFunction) -> _UserFunction:
 
 def _pair_task(task: TaskConfig, config: Config, source: ModelActivations) -> Task:
     assert task.path is not None
-    pairs = read_pairs(task.path, source.tokenizer, source.models.longest_context)
+    pairs = read_pairs(task.path, source.tokenizer, source.models.longest_context, as_written=task.as_written)
     if task.to == "counterfactual":
         for pair in pairs:
             if not pair.aligned:

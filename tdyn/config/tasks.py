@@ -35,6 +35,8 @@ class TaskConfig(Section):
     """An ablation sets its target to this. `mean` is over the task's own text."""
     floor: NonNegativeFloat | None = None
     """The least effect that matters is by default `intervene.floor`, and 0.02 nats a pair for `margin`."""
+    as_written: bool = False
+    """Join each answer to its prompt as it is, even where it continues a word or doubles a space."""
 
     @classmethod
     def _written_out(cls, given: Any) -> Any:
@@ -67,6 +69,8 @@ class TaskConfig(Section):
             raise ValueError("`margin` takes a `path` of minimal pairs, and no `domain`")
         if self.to == "counterfactual" and self.metric != "margin":
             raise ValueError("only a file of clean and corrupt prompts has counterfactuals")
+        if self.as_written and self.metric != "margin":
+            raise ValueError("`as_written` belongs to a file of prompts and answers")
         return self
 
     @field_serializer("metric")

@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 
 from crosscoders import InputError
 from tdyn.config.schema import ProbeConfig
+from tdyn.inputs.probe.encoding import Content
 from tdyn.inputs.probe.records import Record, as_fields
 from tdyn.inputs.probe.token_arrays import without_padding
 from tdyn.inputs.tables import column_name
@@ -20,9 +21,6 @@ _LIST_COLUMNS = ("messages", "conversations", "conversation", "input_ids", "toke
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _CHAT_DATE = date(2024, 1, 1)
 """Some templates write today's date, which would make a new probe every day."""
-
-Content = str | tuple[int, ...]
-"""A document holds either text or token ids."""
 
 
 @dataclass(frozen=True)

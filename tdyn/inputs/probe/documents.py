@@ -5,7 +5,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,19 @@ from crosscoders import InputError
 from tdyn.config.limits import within_limit
 from tdyn.config.schema import ProbeConfig
 from tdyn.inputs.probe.conversion import Document, content_columns, to_document
+from tdyn.inputs.probe.domains import note_lost_domains, refuse_two_spellings, table_domains, without_shard
+from tdyn.inputs.probe.mismatch import note_foreign_ids
 from tdyn.inputs.probe.records import (
     Record,
     format_suffix,
     is_saved_dataset,
-    read_dataset_records,
+    open_splits,
     read_parquet_records,
     read_passages,
     read_records,
+    read_split_records,
 )
-from tdyn.inputs.probe.sampling import sample_by_hash, take_leading
+from tdyn.inputs.probe.sampling import sample_by_hash, sample_stream
 from tdyn.inputs.probe.token_arrays import ARRAY_SUFFIXES, read_token_rows
 from tdyn.inputs.tables import read_rows
 from tdyn.progress import note_left_out
@@ -39,44 +41,73 @@ _CHARACTERS_KEPT_PER_TOKEN = 64
 """Far more text is kept than `probe.tokens` needs, so that the sequences can be drawn from many documents."""
 _CHARACTERS_PER_ID = 4
 """A token id takes the room of the characters that it roughly stands for."""
+_MOST_DOMAINS_TRIED = 16
+"""Each domain's ids may come from elsewhere, so they are tried apart, unless that would take long."""
 
 
 def read_documents(probe: ProbeConfig, tokenizer: Any) -> list[Document]:
     """Return the probe's documents, or a fair sample if there are far more than `probe.tokens` needs.
 
-    Blank and repeated documents are dropped: a repeat would be both fitted on and held out. Of a data set on the hub
-    only the start is read.
+    Blank and repeated documents are dropped: a repeat would be both fitted on and held out.
     """
     room = max(_LEAST_CHARACTERS_KEPT, _CHARACTERS_KEPT_PER_TOKEN * (probe.tokens or 0))
-    candidates: Iterable[Document]
     if probe.path is None or is_saved_dataset(probe.path):
-        candidates = (to_document(record, probe, tokenizer) for record in read_dataset_records(probe))
-        if probe.path is None:
-            candidates = take_leading(candidates, room)
+        candidates = _dataset_documents(probe, tokenizer, room)
     else:
         candidates = _local_documents(probe.path, probe, tokenizer, room)
-    documents = sample_by_hash(candidates, room)
-    _check(documents, probe)
+    domains: set[str | None] = set()
+    documents = sample_by_hash(_noting_domains(candidates, domains), room)
+    _check(documents, probe, tokenizer)
+    note_lost_domains(domains, {document.domain for document in documents})
     return documents
 
 
-def _check(documents: list[Document], probe: ProbeConfig) -> None:
+def _noting_domains(documents: Iterable[Document], domains: set[str | None]) -> Iterator[Document]:
+    for document in documents:
+        if document.content:
+            domains.add(document.domain)
+        yield document
+
+
+def _check(documents: list[Document], probe: ProbeConfig, tokenizer: Any) -> None:
     origin = probe.path or probe.dataset
     if not documents:
         raise InputError(f"the probe {origin} holds no text")
-    domains = sorted({document.domain for document in documents if document.domain})
-    domains.sort(key=str.lower)
-    for first, second in pairwise(domains):
-        if first.lower() == second.lower():
-            raise InputError(f"{origin} has both the domains {first!r} and {second!r}: spell them alike")
+    domains = {document.domain for document in documents if document.domain}
+    refuse_two_spellings(domains, origin)
     if probe.domain_column and not domains:
         raise InputError(f"probe.domain_column is {probe.domain_column!r}, but no document of {origin} has that")
+    rows: dict[str | None, list[tuple[int, ...]]] = {}
+    for document in documents:
+        if not isinstance(document.content, str):
+            rows.setdefault(document.domain if len(domains) <= _MOST_DOMAINS_TRIED else None, []).append(
+                document.content
+            )
+    for domain, ids in rows.items():
+        note_foreign_ids(ids, tokenizer, f"the domain {domain!r} of {origin}" if domain else str(origin))
+
+
+def _with_domain(documents: Iterable[Document], domain: str | None) -> Iterator[Document]:
+    return (replace(each, domain=domain) if domain and not each.domain else each for each in documents)
+
+
+def _dataset_documents(probe: ProbeConfig, tokenizer: Any, room: int) -> Iterator[Document]:
+    """Where several splits are read, a document with no domain takes the name of its split."""
+
+    def read(rows: Any) -> Iterator[Document]:
+        return (to_document(record, probe, tokenizer) for record in read_split_records(rows, probe))
+
+    splits = open_splits(probe)
+    for name, rows in splits.items():
+        origin = f"the split {name} of {probe.dataset}"
+        documents = sample_stream(rows, read, room // len(splits), origin) if probe.dataset else read(rows)
+        yield from _with_domain(documents, name if len(splits) > 1 and not probe.domain_column else None)
 
 
 def _local_documents(path: Path, probe: ProbeConfig, tokenizer: Any, room: int) -> Iterator[Document]:
-    """A document with no domain takes the name of its subfolder or, among a few text files, that of its file."""
     files = _probe_files(path)
     whole_files = sum(format_suffix(file) in _TEXT for file in files) >= _LEAST_WHOLE_FILES
+    domains = _file_domains(path, files, whole_files, by_name=not probe.domain_column)
     for file in files:
         suffix = format_suffix(file)
         documents: Iterable[Document]
@@ -86,13 +117,32 @@ def _local_documents(path: Path, probe: ProbeConfig, tokenizer: Any, room: int) 
             documents = map(Document, read_token_rows(file, tokenizer, room // _CHARACTERS_PER_ID))
         else:
             documents = (to_document(record, probe, tokenizer) for record in _table_records(file, probe))
-        domain = None
-        if len(parts := file.relative_to(path).parts) > 1:
-            domain = parts[0]
-        elif len(files) > 1 and suffix in _TEXT and not whole_files:
-            domain = file.name.split(".")[0]
-        for document in documents:
-            yield replace(document, domain=domain) if domain and not document.domain else document
+        yield from _with_domain(documents, domains[file])
+
+
+def _file_domains(path: Path, files: list[Path], whole_files: bool, by_name: bool) -> dict[Path, str | None]:
+    """Return the domain of each file's unlabelled documents: the name of its subfolder, or else its own.
+
+    A file's name is none if the file is alone, a shard or one document. Tables go by theirs only with `by_name`.
+    """
+    subfolders = {file: parts[0] if len(parts := file.relative_to(path).parts) > 1 else None for file in files}
+    texts = [file for file in files if format_suffix(file) in _TEXT]
+    named: dict[Path, str | None] = {}
+    if by_name and len(texts) < len(files):
+        # One subfolder that holds everything, such as `data`, tells nothing apart.
+        one_folder = len({file.parent for file in files}) == 1
+        loose = [file for file in files if (one_folder or not subfolders[file]) and not (whole_files and file in texts)]
+        names = table_domains(
+            [_stem(file) for file in loose] + sorted(set(filter(None, subfolders.values())))[one_folder:]
+        )
+        named = dict(zip(loose, names, strict=False))
+    if len(files) > 1 and not whole_files:
+        named |= {file: without_shard(file.name.split(".")[0]) or None for file in texts if not subfolders[file]}
+    return {file: named.get(file) or subfolders[file] for file in files}
+
+
+def _stem(file: Path) -> str:
+    return file.name[: file.name.lower().rindex(format_suffix(file))]
 
 
 def _probe_files(path: Path) -> list[Path]:
@@ -104,10 +154,12 @@ def _probe_files(path: Path) -> list[Path]:
         inside = [file for file in sorted(path.rglob("*")) if file.is_file() and file.stem.lower() != "readme"]
         candidates = [file for file in inside if not any(part.startswith(".") for part in file.relative_to(path).parts)]
     files = [file for file in candidates if format_suffix(file) in _SUFFIXES]
+    # A .bin beside other files is the same text over again, or something else altogether.
+    files = [file for file in files if format_suffix(file) != ".bin"] or files
     if not files:
         raise InputError(f"the probe {path} must be a {', '.join(_SUFFIXES)} file, or a folder of them")
-    unknown = [str(file.relative_to(path)) for file in candidates if format_suffix(file) not in _SUFFIXES]
-    note_left_out(unknown, f"the probe {path}", "are of no kind that tdyn reads")
+    unknown = [str(file.relative_to(path)) for file in sorted(set(candidates) - set(files))]
+    note_left_out(unknown, f"the probe {path}", "are of no kind that tdyn reads there")
     text_bytes = sum(file.stat().st_size for file in files if format_suffix(file) not in ARRAY_SUFFIXES)
     within_limit("bytes of probe text", text_bytes, path)
     return files

@@ -1,7 +1,9 @@
 """Reading files and data sets as records, each with the place that a message about it should name."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,8 @@ from tdyn.inputs.tables import column_name, opened_text
 Record = tuple[str, dict[str, Any]]
 """A record is a place, such as `probe.jsonl, line 3`, and the fields that are there."""
 
+PURPOSE = r"(?i:(?<![a-z])(train|training|test|val|valid|validation|dev|eval)(?![a-z]))"
+"""Such a word in the name of a split or a file says what it is for, and not what kind of text it has."""
 _PARQUET_BATCH = 1024
 """Rows become Python objects this many at a time, which trades memory against the number of calls."""
 _LEAST_LINES_TO_IGNORE_BLANKS = 100
@@ -96,23 +100,37 @@ def is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
-def read_dataset_records(probe: ProbeConfig) -> Iterator[Record]:
-    """Yield the rows of one split of a data set, which is streamed from the hub or was saved to a folder."""
+def open_splits(probe: ProbeConfig) -> dict[str, Any]:
+    """Return, by name, the split to read of a data set on the hub or in a folder.
+
+    If none is asked for and none has a usual name, the splits are kinds of text, and all are returned.
+    """
     import datasets
 
-    origin = f"the data set {probe.path or probe.dataset}"
-    try:
+    with _reading_dataset(probe):
         if probe.dataset:
             splits = datasets.load_dataset(probe.dataset, probe.subset, revision=probe.revision, streaming=True)
         else:
             splits = datasets.load_from_disk(str(probe.path))
         if not isinstance(splits, dict):
             splits = {probe.split or "train": splits}
-        preferred = [probe.split] if probe.split else ["validation", "test", "train", *splits]
-        available = [split for split in preferred if split in splits]
-        if not available:
+        if probe.split and probe.split not in splits:
             raise ValueError(f"it has no split {probe.split!r}, only {', '.join(splits)}")
-        for number, row in enumerate(splits[available[0]], start=1):
-            yield f"{origin}, row {number}", as_fields(row)
+    preferred = [name for name in (probe.split or "validation", "test", "train") if name in splits]
+    if not preferred and any(re.search(PURPOSE, name) for name in splits):
+        preferred = list(splits)
+    return {name: splits[name] for name in preferred[:1] or splits}
+
+
+def read_split_records(rows: Iterable[Any], probe: ProbeConfig) -> Iterator[Record]:
+    with _reading_dataset(probe) as origin:
+        yield from ((f"{origin}, row {number}", as_fields(row)) for number, row in enumerate(rows, start=1))
+
+
+@contextmanager
+def _reading_dataset(probe: ProbeConfig) -> Iterator[str]:
+    origin = f"the data set {probe.path or probe.dataset}"
+    try:
+        yield origin
     except Exception as error:  # its readers and the hub's client share no narrower base
         raise InputError(f"cannot read {origin}: {error}") from error

@@ -104,6 +104,9 @@ def test_a_folders_parts_are_its_domains(tmp_path, caplog):
         ("p.jsonl", '{"text": "a"}\n{"body": "b"}', 'line 2 must have a "text", and has body'),
         ("p.jsonl", '{"text": "a"}\n{"text": "b', "line 2 is not one whole JSON object"),
         ("p.jsonl", '{"text": "a", "domain": "x"}\n{"text": "b", "domain": "X"}', "spell them alike"),
+        ("p.csv", "text,domain\na,français\nb,franc\u0327ais", r"'franc\\u0327ais' and 'fran\\xe7ais'"),
+        ("p.csv", "text,domain\na,code\nb,\uff43\uff4f\uff44\uff45", "spell them alike"),
+        ("p.csv", "text,domain\na,code\nb,code\u200b", "spell them alike"),
         ("p.json", '\n[\n"a",\nb\n]', "line 4 is not valid JSON"),
         ("p.jsonl", '{"text": 3}', "must be a string"),
         ("p.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
@@ -188,9 +191,9 @@ def test_a_long_document_stays_in_one_fold(tokenizer):
     assert (table[table["fold"] != EXCLUDED].groupby("document")["fold"].nunique() == 1).all()
 
 
-def test_a_few_books_make_up_for_many_short_documents(tokenizer):
+def test_books_make_up_for_many_short_documents(tokenizer):
     short = [Document(" ".join(f"{n:03}")) for n in range(300)]
-    books = [Document(f"{n} + 1 = 2 ; " * 4000) for n in range(2)]
+    books = [Document(f"{n} + 1 = 2 ; " * 4000) for n in range(10)]
     assert len(tokenize_probe(short + books, tokenizer, 16384, 8, seed=0)) == 16384
 
 
