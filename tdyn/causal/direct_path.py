@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch.nn.functional import normalize
 
-from tdyn.inputs.probe.tokenization import spell
+from tdyn.inputs.probe.encoding import spell
 from tdyn.model.activations import ModelActivations
 
 _TOKENS_PER_FEATURE = 10
