@@ -6,16 +6,19 @@ feature towards its mean, so that an ablation would leave much of it in place.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from crosscoders.data.ridge import StreamingRidge
 from crosscoders.dictionary.autoencoder import SparseAutoencoder
 from crosscoders.dictionary.encoder import BATCH, Encoder
-from crosscoders.sparse import CsrPattern
+from crosscoders.runtime.workspace import Workspace
 from crosscoders.tensors import cut_spans, reciprocal
 
 _RIDGE_PER_DIMENSION = 0.1
@@ -41,6 +44,8 @@ class Readout:
     """This is the mean of â."""
     explained: Float[Tensor, " feature"]
     """This is the square of â's correlation with the shared code, and 0 where that is negative."""
+    usual: Float[Tensor, " feature"]
+    """This is â's usual value where the feature fires: its mean, weighted by the shared code."""
 
     def __call__(self, activations: Float[Tensor, "token width"]) -> Float[Tensor, "token feature"]:
         code = activations.new_zeros(len(activations), len(self.gain))
@@ -51,24 +56,24 @@ class Readout:
 
 
 def fit_readout(
-    activations: Float[Tensor, "token width"], codes: csr_array, decoders: Float[Tensor, "feature width"], active: int
+    chunks: Iterable[Float[Tensor, "_token width"]],
+    codes: csr_array,
+    decoders: Float[Tensor, "feature width"],
+    active: int,
+    workspace: Workspace,
 ) -> Readout:
-    """Learn to read the shared [token, feature] `codes` from one checkpoint's centred and scaled `activations`.
+    """Learn to read the shared [token, feature] `codes` from one checkpoint's centred and scaled activations.
 
-    `decoders` are that checkpoint's, in the scaled space, and `active` is the shared code's number of features on a
-    token. A ridge regression of the code on the activations is fitted on two thirds of the rows. The hinges, the
-    threshold and the statistics of the result come from the rest.
+    The activations arrive in consecutive `chunks`, whose sizes change nothing beyond rounding. `decoders` are that
+    checkpoint's, in the scaled space, and `active` is the shared code's number of features on a token. A ridge
+    regression of the code on the activations is fitted on two thirds of the rows. The hinges, the threshold and the
+    statistics of the result come from the rest.
     """
     # Runs of rows are set apart, not single ones, because neighbouring tokens share a document.
-    apart = torch.arange(len(activations)) * _RUNS // len(activations) % 3 == 0
-    weights = _regress(activations[~apart], codes[(~apart).numpy()])
-    activations, codes = activations[apart], codes[apart.numpy()]
-    by_feature = csr_array(codes.T)
-    choices = []
-    for features in cut_spans(codes.shape[1], _FEATURES_AT_ONCE):
-        code = torch.from_numpy(by_feature[features].toarray()).to(weights.device)
-        choices.append(_choose_hinges(weights[:, features].T @ activations.T, code))
-    hinge, slope = torch.cat(choices).T
+    apart = np.arange(codes.shape[0]) * _RUNS // codes.shape[0] % 3 == 0
+    weights, activations = _regress(chunks, codes, apart, decoders.shape[1], workspace)
+    codes = codes[apart]
+    hinge, slope = _fit_hinges(weights, activations, codes, workspace).T
 
     norms = decoders.norm(dim=1)
     gain = reciprocal(norms)
@@ -80,20 +85,20 @@ def fit_readout(
         decoder_bias=-code_mean @ decoders,
         scale=1,
     )
-    sample = activations[:: math.ceil(len(activations) / BATCH)]
+    sample = activations[:: math.ceil(len(activations) / BATCH)].to(workspace.device)
     # Every candidate is kept: a feature that is weak at this checkpoint must still be removable.
     encoder = replace(Encoder.calibrated(autoencoder, [sample], active, _SHRINKAGE, torch.float32), least_value=0)
-    mean, explained = _compare_with_code(encoder, activations, codes, code_mean)
-    return Readout(encoder, gain, mean * gain, explained)
+    mean, explained, usual = _compare_with_code(encoder, activations, codes, code_mean)
+    return Readout(encoder, gain, mean * gain, explained, usual * gain)
 
 
 def _compare_with_code(
     encoder: Encoder, activations: Float[Tensor, "token width"], codes: csr_array, code_mean: Float[Tensor, " feature"]
-) -> tuple[Float[Tensor, " feature"], Float[Tensor, " feature"]]:
-    """Return the mean of the encoder's values, and the share of the shared code's variance that they explain."""
+) -> tuple[Float[Tensor, " feature"], Float[Tensor, " feature"], Float[Tensor, " feature"]]:
+    """Return a readout's `mean`, `explained` and `usual`, in the encoder's units."""
     sums = torch.zeros(3, len(code_mean), device=code_mean.device)
     for span in cut_spans(len(activations), BATCH):
-        pattern, values = encoder(activations[span])
+        pattern, values = encoder(activations[span].to(code_mean.device))
         shared = torch.from_numpy(codes[span].toarray()).to(values.device)[pattern.rows, pattern.columns]
         by_feature, order = pattern.transposed(len(code_mean))
         sums += torch.stack([by_feature.sums((values * factor)[order]) for factor in (1, values, shared)])
@@ -101,18 +106,47 @@ def _compare_with_code(
     variance = square - mean.square()
     code_variance = torch.from_numpy(codes.power(2).mean(axis=0)).to(code_mean) - code_mean.square()
     covariance = product - mean * code_mean
-    return mean, covariance.clamp_min(0).square() * reciprocal(variance * code_variance)
+    explained = covariance.clamp_min(0).square() * reciprocal(variance * code_variance)
+    return mean, explained, product * reciprocal(code_mean)
 
 
-def _regress(inputs: Float[Tensor, "token width"], codes: csr_array) -> Float[Tensor, "width feature"]:
-    """Return the weights of a ridge regression of the centred code on the inputs."""
-    entries = csr_array(codes.T).tocoo()
-    rows, columns, values = (torch.from_numpy(array).to(inputs.device) for array in (*entries.coords, entries.data))
-    pattern = CsrPattern.of(rows, columns, codes.shape[1])
-    cross = pattern.matmul(values, inputs).addr_(pattern.sums(values), inputs.mean(0), alpha=-1)
-    gram = (inputs.T @ inputs).double()
-    gram.diagonal().add_(_RIDGE_PER_DIMENSION * len(gram))
-    return torch.cholesky_solve(cross.T.double(), torch.linalg.cholesky(gram)).float()
+def _regress(
+    chunks: Iterable[Float[Tensor, "_token width"]],
+    codes: csr_array,
+    apart: Bool[np.ndarray, " token"],
+    width: int,
+    workspace: Workspace,
+) -> tuple[Float[Tensor, "width feature"], Float[Tensor, "apart width"]]:
+    """Regress the code on the rows that are not set `apart`. Return the weights, and the other rows, maybe on disk."""
+    ridge = StreamingRidge(width, codes.shape[1], workspace)
+    kept = workspace.zeros(int(apart.sum()), width)
+    done = 0
+    for chunk in chunks:
+        span = slice(done, done + len(chunk))
+        ridge.add(chunk[torch.from_numpy(~apart[span])], codes[span][~apart[span]])
+        places = slice(int(apart[: span.start].sum()), int(apart[: span.stop].sum()))
+        kept[places] = chunk[torch.from_numpy(apart[span])].to(kept.device)
+        done = span.stop
+    return ridge.solve(_RIDGE_PER_DIMENSION * width), kept
+
+
+def _fit_hinges(
+    weights: Float[Tensor, "width feature"],
+    activations: Float[Tensor, "token width"],
+    codes: csr_array,
+    workspace: Workspace,
+) -> Float[Tensor, "feature 2"]:
+    """Score the activations with the regression's weights, and return each feature's hinge and slope."""
+    device = workspace.device
+    scores = workspace.zeros(codes.shape[1], len(activations))
+    for span in cut_spans(len(activations), BATCH):
+        scores[:, span] = (weights.T @ activations[span].to(device).T).to(scores.device)
+    by_feature = csr_array(codes.T)
+    choices = []
+    for features in cut_spans(codes.shape[1], _FEATURES_AT_ONCE):
+        code = torch.from_numpy(by_feature[features].toarray()).to(device)
+        choices.append(_choose_hinges(scores[features].to(device), code))
+    return torch.cat(choices)
 
 
 def _choose_hinges(

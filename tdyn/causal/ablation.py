@@ -7,7 +7,7 @@ v is the feature's decoder in that component. Ablating the edge takes (â_k − 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,9 @@ from tdyn.model.hooked import Feedback, HookedCheckpoint, StreamEdits, StreamPos
 
 Edge = tuple[int, int]
 """An edge is given as a component's index and a feature."""
+
+_FIRING_SHARE = 0.5
+"""A feature fires where â reaches this share of its usual value. A lower one would count the readout's noise."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,14 @@ class AblationRunner:
         if to == "mean":
             variance = rearrange(self.code.square(), "feature row position -> feature (row position)") @ weights
             self.steady = (code_baseline.square() > variance).cpu().numpy()
+
+    @cached_property
+    def fires(self) -> Bool[np.ndarray, "feature example"]:
+        """Say in which examples each feature fires, or lies as far below its baseline, on an editable token."""
+        raw = rearrange(self._raw_code * self._editable, "row position feature -> feature row position")
+        peaks = torch.maximum(raw.amax(2), self.code.amin(2).neg())
+        by_row = peaks > _FIRING_SHARE * self.dictionary.readout.usual[:, None]
+        return self.examples.by_example(by_row.float()) > 0
 
     def estimate(self, changes: Float[np.ndarray, "*batch example"]) -> Estimate:
         return estimate(changes, self.examples.sizes)

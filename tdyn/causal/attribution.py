@@ -31,8 +31,8 @@ class Screen:
 
     first_order: Float[np.ndarray, "edge example"]
     second_order: Float[np.ndarray, "edge example"]
-    wholes: Float[np.ndarray, " component"]
-    """The effect of ablating each whole component is summed over both terms and all examples."""
+    wholes: Float[np.ndarray, "2 component example"]
+    """These are the same two terms for ablating each whole component."""
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,11 @@ class _Derivatives:
         curvature.addcmul_(directions.square().sum(1)[:, None, None], self.mean_curvature)
         return torch.stack([first_order, torch.linalg.vecdot(curvature, code.square_()) / 2])
 
-    def total_effect(self, removed: Float[Tensor, "row position coordinate"]) -> float:
+    def whole_terms(self, removed: Float[Tensor, "row position coordinate"]) -> Float[Tensor, "2 row"]:
+        """Give the first-order and second-order terms of taking out any amounts."""
         along = torch.linalg.vecdot(self.slopes, removed)
         fisher = along[1:].square().sum(0) * self.signs[:, None] / _FISHER_SAMPLES
-        return float(((fisher + self.mean_curvature * removed.square().sum(2)) / 2 - along[0]).sum())
+        return torch.stack([-along[0], (fisher + self.mean_curvature * removed.square().sum(2)) / 2]).sum(2)
 
 
 def screen(runner: AblationRunner, seed: int) -> Screen:
@@ -81,18 +82,18 @@ def screen(runner: AblationRunner, seed: int) -> Screen:
     """
     generator = torch.Generator().manual_seed(seed)
     hooked, layout = runner.hooked, runner.hooked.layout
-    wholes = np.zeros(len(layout.names))
-    batches = []
+    edge_batches, whole_batches = [], []
     for rows in runner.gradient_batches:
         by_point = _differentiate(runner, rows, generator)
-        terms = []
+        terms, wholes = [], []
         for component, (name, columns) in enumerate(zip(layout.names, layout.columns, strict=True)):
             derivatives = by_point[hooked.stream_positions[name]].in_basis(hooked.bases[name])
             terms.append(derivatives.edge_terms(*_edges_of(runner, component, rows)))
-            wholes[component] += derivatives.total_effect(runner.deviation[rows, :, columns])
-        batches.append(torch.cat(terms, dim=1))
-    first_order, second_order = runner.examples.by_example(torch.cat(batches, dim=2))
-    return Screen(first_order, second_order, wholes)
+            wholes.append(derivatives.whole_terms(runner.deviation[rows, :, columns]))
+        edge_batches.append(torch.cat(terms, dim=1))
+        whole_batches.append(torch.stack(wholes, dim=1))
+    first_order, second_order = runner.examples.by_example(torch.cat(edge_batches, dim=2))
+    return Screen(first_order, second_order, runner.examples.by_example(torch.cat(whole_batches, dim=2)))
 
 
 def _edges_of(

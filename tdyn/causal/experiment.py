@@ -57,7 +57,8 @@ class Experiment:
     @torch_defaults()
     def screen(self) -> pd.DataFrame:
         """Estimate the effect of every present edge to second order, without ablating any."""
-        return tabulate_screen(screen(self._runner, self._seed), self._runner)
+        table = tabulate_screen(screen(self._runner, self._seed), self._runner, self._floor)
+        return table.drop(columns=["rare", "floor"])
 
     @torch_defaults()
     def indirect_effects(self, method: Method = "integrated") -> xr.DataArray:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, example_losses
 from tdyn.causal.attribution import Screen, screen
-from tdyn.causal.significance import Estimate, is_idle, is_removable
+from tdyn.causal.significance import Estimate, allow_for_unseen, is_idle, is_rare, is_removable, unseen_effect
 from tdyn.causal.tasks import Task
 from tdyn.causal.two_stage_test import COLUMNS, TwoStageTest
 from tdyn.config.schema import InterveneConfig
@@ -38,10 +38,10 @@ def measure_task(
     """
     screening = AblationRunner(hooked, dictionary, task.screen, task.config.to)
     screened = screen(screening, seed)
-    edges = tabulate_screen(screened, screening).assign(floor=task.floor)
+    edges = tabulate_screen(screened, screening, task.floor)
     test = AblationRunner(hooked, dictionary, task.test, task.config.to)
     generator = torch.Generator().manual_seed(seed)
-    two_stage_test = TwoStageTest(test, task, generator)
+    two_stage_test = TwoStageTest(test, task, generator, _unseen_margin(screened, screening))
     present = np.argwhere(dictionary.mask)
 
     def ablate_features(groups: Sequence[Int[np.ndarray, " _member"]]) -> pd.DataFrame:
@@ -55,8 +55,8 @@ def measure_task(
             steady=np.array([test.steady[group].any() for group in groups], bool),
         )
 
-    features = edges.groupby("feature")["low"].sum().nlargest(config.features).index.to_numpy(copy=True)
-    leading = np.argsort(-screened.wholes, kind="stable")[: config.components].tolist()
+    features = _leading_features(edges, config.features)
+    leading = _leading_components(screened, config.components)
     components = sorted({*leading, *map(hooked.layout.names.index, followed)})
     in_domain = np.intersect1d(domain_features, present[:, 1])
     domains = [in_domain] if len(in_domain) else []
@@ -69,12 +69,37 @@ def measure_task(
     }
 
 
-def tabulate_screen(screened: Screen, runner: AblationRunner) -> pd.DataFrame:
-    """Make a table with a row for every present edge. Its interval also allows for the expansion being wrong."""
+def _leading_features(edges: pd.DataFrame, count: int) -> Int[np.ndarray, " chosen"]:
+    """Choose the feature with the largest edge, and then those whose edges' positive effects add up to most.
+
+    Edges overlap, so the sum alone would put a feature with many of them before a larger one with few.
+    """
+    sums = edges["effect"].clip(lower=0).groupby(edges["feature"]).sum()
+    ranked = np.concatenate([edges.nlargest(1, "effect")["feature"], sums.nlargest(count).index])
+    return pd.unique(ranked)[:count]
+
+
+def _leading_components(screened: Screen, count: int) -> list[int]:
+    """Choose the components whose terms are largest, whatever their signs.
+
+    A whole component is far too large a step for the expansion, so its terms may cancel where its effect is greatest.
+    """
+    return np.argsort(-np.abs(screened.wholes).sum((0, 2)), kind="stable")[:count].tolist()
+
+
+def _unseen_margin(screened: Screen, runner: AblationRunner) -> float:
+    return unseen_effect(screened.first_order + screened.second_order, runner.examples.sizes)
+
+
+def tabulate_screen(screened: Screen, runner: AblationRunner, floor: float) -> pd.DataFrame:
+    """Make a table with a row for every present edge.
+
+    Its interval also allows for the expansion being wrong, and for what the examples miss of a rare feature.
+    """
     components, features = np.nonzero(runner.dictionary.mask)
     estimates = runner.estimate(screened.first_order + screened.second_order)
     doubt = _CURVATURE_DOUBT * np.abs(screened.second_order).sum(1) / runner.examples.sizes.sum()
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {
             "component": np.array(runner.hooked.layout.names)[components],
             "feature": features,
@@ -84,8 +109,11 @@ def tabulate_screen(screened: Screen, runner: AblationRunner) -> pd.DataFrame:
             "method": "gradient",
             "readable": runner.dictionary.readout.explained.cpu().numpy()[features],
             "steady": runner.steady[features],
+            "rare": pd.array(is_rare(runner.fires)[features], "boolean"),
+            "floor": floor,
         }
     )
+    return allow_for_unseen(table, _unseen_margin(screened, runner))
 
 
 def _measure_edges(
@@ -95,14 +123,15 @@ def _measure_edges(
     config: InterveneConfig,
     generator: torch.Generator,
 ) -> pd.DataFrame:
-    """Replace the screen's figures by exact ones for its surest edges, and for a random audit of its idle ones."""
+    """Replace the screen's figures by exact ones for its largest edges, and for a random audit of its idle ones."""
     idle = is_idle(edges)
     audited = edges.index[idle][torch.randperm(int(idle.sum()), generator=generator)[: config.audit].numpy()]
     decidable = is_removable(edges) | (edges["high"] > edges["floor"])
-    promising = edges["low"][decidable].drop(audited).nlargest(config.edges).index
+    # An interval's low end would not do, because the doubt about the expansion is greatest for the largest effects.
+    promising = edges["effect"][decidable].drop(audited).nlargest(config.edges).index
     edges = edges.assign(screened=edges["effect"], p_value=np.nan, audit=edges.index.isin(audited))
     chosen = promising.append(audited)
-    edges.loc[chosen, COLUMNS] = two_stage_test.ablate(present[chosen, None].tolist()).to_numpy()
+    edges.loc[chosen, COLUMNS] = two_stage_test.ablate(present[chosen, None].tolist()).set_axis(chosen)
     edges.loc[chosen, "method"] = "exact"
     return edges
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Real
+from jaxtyping import Bool, Float, Real
 from scipy import stats
 from torch import Tensor
 
@@ -19,6 +19,8 @@ _FALSE_DISCOVERY_RATE = 0.05
 """At this conventional level, about one in twenty of a task's `used` verdicts may be false."""
 _LEAST_READABLE = 0.25
 """The readout must explain this share of a feature before it can be idle. More would leave more undecided."""
+_LEAST_FIRINGS = 5
+"""An interval needs this many examples in which the feature fires. More would leave more undecided."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,50 @@ def _resampling_covariance(sizes: tuple[float, ...]) -> Float[Tensor, "example e
     return torch.from_numpy(draws / (draws @ sizes)[:, None]).T.cov() * count / (count - 1)
 
 
+def is_rare(fires: Bool[np.ndarray, "feature example"]) -> Bool[np.ndarray, " feature"]:
+    """Say whether a feature fires in too few examples for them to show that its effect is small.
+
+    A bootstrap sees only the examples that it has, so it gives [0, 0] to a feature that fires in none of them.
+    """
+    return fires.sum(-1) < min(_LEAST_FIRINGS, fires.shape[-1])
+
+
+def unseen_effect(changes: Float[np.ndarray, "edge example"], sizes: Real[np.ndarray, " example"]) -> float:
+    """Give the effect of a kind of example that these may have missed, if it matters as much as any edge does in one.
+
+    A kind that makes up more than the share 1 − 0.025^(1/n) of all examples would hardly be missing from n of them.
+    """
+    return float((1 - _TAIL ** (1 / len(sizes))) * np.abs(changes).max(initial=0) / sizes.mean())
+
+
+def is_unseen(effects: pd.DataFrame) -> pd.Series:
+    """An effect is unseen if its feature is rare, unless the examples show even so that it is beyond the floor.
+
+    A stored table may lack `rare`, in some rows or in all, and those are not unseen.
+    """
+    rare = effects.reindex(columns=["rare"])["rare"].astype("boolean").fillna(False).astype(bool)
+    return rare & (effects["low"] <= effects["floor"]) & (effects["high"] >= -effects["floor"])
+
+
+def allow_for_unseen(effects: pd.DataFrame, margin: float) -> pd.DataFrame:
+    """Widen the intervals of unseen effects by the margin, and at least to ± the floor, so that none is idle."""
+    unseen = is_unseen(effects)
+    return effects.assign(
+        low=effects["low"].mask(unseen, np.minimum(effects["low"] - margin, -effects["floor"])),
+        high=effects["high"].mask(unseen, np.maximum(effects["high"] + margin, effects["floor"])),
+    )
+
+
 def is_removable(effects: pd.DataFrame) -> pd.Series:
     """An unreadable or steady feature is barely removed, so its small effect proves nothing."""
     return (effects["readable"] >= _LEAST_READABLE) & ~effects["steady"]
 
 
 def is_idle(effects: pd.DataFrame) -> pd.Series:
-    """An edge is idle if it can be removed, and the interval of its effect lies inside ± the floor."""
+    """An edge is idle if it can be removed, and the interval of its effect lies inside ± the floor.
+
+    That of a rare feature never does: see `allow_for_unseen`.
+    """
     return (effects["low"] > -effects["floor"]) & (effects["high"] < effects["floor"]) & is_removable(effects)
 
 

@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Float
 
 from tdyn.causal.ablation import AblationRunner, Edge
-from tdyn.causal.significance import estimate
+from tdyn.causal.significance import allow_for_unseen, estimate, is_rare
 from tdyn.causal.tasks import Task
 
-COLUMNS = ["effect", "low", "high", "p_value"]
+COLUMNS = ["effect", "low", "high", "p_value", "rare"]
 _FIRST_LOOK_SHARE = 0.25
 """The first look spends this share of the error rate and the second the rest, so looking twice flatters nothing."""
 _SETTLED_P_VALUE = 0.01
@@ -19,12 +19,16 @@ _SETTLED_P_VALUE = 0.01
 
 
 class TwoStageTest:
-    """It tests sets of edges against the task's floor, and against random directions that `generator` draws."""
+    """It tests sets of edges against the task's floor, and against random directions that `generator` draws.
 
-    def __init__(self, test: AblationRunner, task: Task, generator: torch.Generator) -> None:
+    `unseen_margin` is what the examples may miss of a feature that fires in few of them.
+    """
+
+    def __init__(self, test: AblationRunner, task: Task, generator: torch.Generator, unseen_margin: float) -> None:
         self._test = test
         self._task = task
         self._generator = generator
+        self._unseen_margin = unseen_margin
 
     @cached_property
     def _reserve(self) -> AblationRunner:
@@ -46,7 +50,7 @@ class TwoStageTest:
             on_reserve = self._reserve.ablate([self._reserve.edges(edges) for edges in unsettled])
             on_both = np.hstack([changes[again], on_reserve])
             second_look = self._judge([self._test, self._reserve], unsettled, on_both, 1 - _FIRST_LOOK_SHARE)
-            table.loc[again] = second_look.to_numpy()
+            table.loc[again] = second_look.set_axis(again)
         return table
 
     def _judge(
@@ -67,4 +71,9 @@ class TwoStageTest:
         excess = estimate(changes[clear] - np.hstack(controls), sizes, share)
         p_value = np.ones(len(edge_sets))
         p_value[clear] = np.maximum(estimates.p_above(floor)[clear], excess.p_above(0))
-        return pd.DataFrame(dict(zip(COLUMNS, (estimates.effect, estimates.low, estimates.high, p_value), strict=True)))
+        fires = np.hstack([runner.fires for runner in runners])
+        by_set = [fires[[feature for _, feature in edges]].any(0) for edges in edge_sets]
+        rare = is_rare(np.array(by_set, bool).reshape(changes.shape))
+        columns = estimates.effect, estimates.low, estimates.high, p_value, pd.array(rare, "boolean")
+        table = pd.DataFrame(dict(zip(COLUMNS, columns, strict=True))).assign(floor=floor)
+        return allow_for_unseen(table, self._unseen_margin)[COLUMNS]

@@ -1,5 +1,7 @@
 """What the tables of effects say across checkpoints."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -7,18 +9,38 @@ from jaxtyping import Integer
 from scipy.stats import binomtest
 
 from crosscoders import InputError
+from tdyn.causal.significance import is_unseen
 
 LEAST_COVERAGE = 0.25
 """Below this coverage a component is not captured. Less would give onsets of effects that are mostly missed."""
 
 
 def audit_screen(effects: pd.DataFrame) -> pd.DataFrame:
-    """Count, by task, the audited edges that the screen called idle but whose exact effect is beyond the floor."""
+    """Count, by task, the audited edges that the screen called idle but whose exact effect is beyond the floor.
+
+    An edge is `unchecked`, and left out of the rate, if its feature hardly fired in the audit's text and did no harm.
+    """
     audited = effects[effects["audit"]]
-    wrong = (audited["effect"].abs() >= audited["floor"]).groupby(audited["task"])
-    table = wrong.agg(audited="size", wrong="sum").reset_index()
-    bounds = [binomtest(row.wrong, row.audited).proportion_ci().high for row in table.itertuples()]
-    return table.assign(rate=table["wrong"] / table["audited"], high=bounds)
+    wrong = audited["effect"].abs() >= audited["floor"]
+    counts = pd.DataFrame({"audited": 1, "wrong": wrong, "unchecked": is_unseen(audited) & ~wrong})
+    table = counts.groupby(audited["task"]).sum().reset_index()
+    checked = table["audited"] - table["unchecked"]
+    trials = zip(table["wrong"], checked, strict=True)
+    bounds = [binomtest(failures, count).proportion_ci().high if count else 1.0 for failures, count in trials]
+    return table.assign(rate=table["wrong"] / checked, high=bounds)
+
+
+def measured_steps(losses: pd.DataFrame, mask: xr.DataArray) -> xr.DataArray:
+    """Say by (task, step) whether effects were measured. `losses` has a row for each, even where no edge is present."""
+    measured = pd.crosstab(losses["task"], losses["step"]).reindex(columns=mask["step"].values, fill_value=0) > 0
+    return xr.DataArray(measured.to_numpy(), [("task", measured.index.to_numpy(object)), mask["step"]])
+
+
+def edge_effects(effects: pd.DataFrame, losses: pd.DataFrame, mask: xr.DataArray, task: str) -> xr.DataArray:
+    """Give a task's effects by (step, component, feature): 0 where an edge is absent, and NaN at unmeasured steps."""
+    rows = effects[effects["task"] == task].set_index(["step", "component", "feature"])
+    by_edge = rows["effect"].to_xarray().reindex_like(mask).fillna(0)
+    return by_edge.where(measured_steps(losses, mask).sel(task=task, drop=True))
 
 
 def feature_timeline(mask: xr.DataArray, effects: pd.DataFrame, feature_effects: pd.DataFrame) -> pd.DataFrame:
@@ -41,11 +63,14 @@ def feature_timeline(mask: xr.DataArray, effects: pd.DataFrame, feature_effects:
     return timeline[["present", "idle", "matters", "used"]].astype("Int64").reset_index()
 
 
-def component_onsets(coverage: pd.DataFrame) -> pd.DataFrame:
-    """Give each component's last row of coverage, with its onset where one can be claimed."""
-    steps = np.sort(coverage["step"].unique())
-    onsets = {key: _onset(history, steps) for key, history in coverage.groupby(["task", "component"])}
-    final = coverage[coverage["step"] == coverage["step"].max()].drop(columns="step").reset_index(drop=True)
+def component_onsets(coverage: pd.DataFrame, steps: Sequence[int]) -> pd.DataFrame:
+    """Give each component's last row of coverage, with its onset where one can be claimed.
+
+    `steps` are all those of the fit, measured or not.
+    """
+    onsets = {key: _onset(history, np.array(steps)) for key, history in coverage.groupby(["task", "component"])}
+    final = coverage[coverage["step"] == coverage.groupby("task")["step"].transform("max")]
+    final = final.drop(columns="step").reset_index(drop=True)
     final_onsets = [onsets[key] for key in zip(final["task"], final["component"], strict=True)]
     captured = (final["coverage"] >= LEAST_COVERAGE).astype("boolean").mask(final["coverage"].isna())
     return final.assign(captured=captured, onset=pd.array(final_onsets, dtype="Int64"))
@@ -68,7 +93,8 @@ def _onset(history: pd.DataFrame, steps: Integer[np.ndarray, " step"]) -> int | 
 def relative_indirect_effect(effects: xr.DataArray, floor: float | None = None) -> xr.DataArray:
     """Give each checkpoint's share of Σ|effect| over `step` (Bayazit et al., arXiv 2509.05291).
 
-    It is NaN where no checkpoint's effect exceeds the floor, which by default is the task's.
+    It is NaN where no checkpoint's effect exceeds the floor, which by default is the task's. A checkpoint whose
+    effect is NaN has no share.
     """
     if "step" not in effects.dims:
         raise InputError(f"the effects need a `step` dimension, and have {', '.join(map(str, effects.dims))}")

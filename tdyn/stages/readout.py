@@ -1,26 +1,29 @@
 """One checkpoint's part of the stored fit, made ready for interventions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
-from scipy.sparse import csr_array
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from crosscoders import InputError
 from crosscoders.data import EXCLUDED
 from crosscoders.dictionary import fit_readout
-from crosscoders.tensors import reciprocal, spread_evenly
+from crosscoders.tensors import cut_spans, reciprocal, spread_evenly
 from tdyn.causal.ablation import CheckpointDecoders
 from tdyn.causal.tasks import Task
 from tdyn.model.activations import Activations
 from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.token_latents import TokenLatents
 
-_READOUT_TOKENS = 49_152
-"""More would sharpen the readout, at a cost that is paid again at every checkpoint."""
+_LEAST_TOKENS = 49_152
+"""More would sharpen the readout of a narrow model, at a cost that is paid again at every checkpoint."""
+_TOKENS_PER_INPUT = 4.5
+"""The regression takes two thirds of the tokens, so this gives it three for each input. Fewer would overfit."""
+_BLOCK_TOKENS = 4096
+"""Tokens are taken in blocks of about this many. Smaller ones would mix the text better, and need more spans read."""
 
 
 def checkpoint_decoders(source: Activations, fit: StoredFit, index: int, tasks: Sequence[Task]) -> CheckpointDecoders:
@@ -28,25 +31,48 @@ def checkpoint_decoders(source: Activations, fit: StoredFit, index: int, tasks: 
     step, device = source.steps[index], source.workspace.device
     mean, scale = (torch.from_numpy(array).to(device) for array in fit.mean_and_scale(step))
     inverse_scale = source.layout.spread(reciprocal(scale))
-    writes, codes = _readout_sample(source, fit.code.token_latents, index, tasks)
+    code = fit.code.token_latents
+    chosen = choose_tokens(_free_tokens(code, tasks), source.context, source.layout.width)
+    inputs = (_scaled(writes, mean, inverse_scale) for writes in _read_tokens(source, index, chosen))
     directions = [fit.directions(step, name, residual=False) for name in source.layout.names]
     decoders = torch.from_numpy(np.concatenate(directions, axis=1)).to(device)
-    readout = fit_readout(writes.sub_(mean).mul_(inverse_scale), codes, decoders * inverse_scale, fit.settings.active)
+    readout = fit_readout(inputs, code.values[chosen], decoders * inverse_scale, fit.settings.active, source.workspace)
     return CheckpointDecoders(mean, inverse_scale, decoders, fit.mask(step), readout)
 
 
-def _readout_sample(
-    source: Activations, code: TokenLatents, index: int, tasks: Sequence[Task]
-) -> tuple[Float[Tensor, "token width"], csr_array]:
-    """Read a checkpoint's writes, and the shared code, on the free tokens of some evenly spread spans."""
+def _scaled(
+    writes: Float[Tensor, "token width"], mean: Float[Tensor, " width"], inverse_scale: Float[Tensor, " width"]
+) -> Float[Tensor, "token width"]:
+    """Turn writes into the readout's inputs, in place."""
+    return writes.sub_(mean).mul_(inverse_scale)
+
+
+def _free_tokens(code: TokenLatents, tasks: Sequence[Task]) -> Bool[np.ndarray, " token"]:
     reserved = [document for task in tasks for document in task.documents]
     free = ((code.table["fold"] != EXCLUDED) & ~code.table["document"].isin(reserved)).to_numpy()
     if not free.any():
         raise InputError("the tasks use every document, which leaves none to fit the readout on: give more text")
-    spans = [span for span in source.spans if free[span].any()]
-    affordable = source.workspace.budget // (16 * (source.layout.width + code.values.shape[1]))
-    wanted = math.ceil(len(spans) * min(_READOUT_TOKENS, affordable) / free.sum())
-    spans = [spans[at] for at in spread_evenly(len(spans), wanted)]
-    rows = [np.flatnonzero(free[span]) for span in spans]
-    writes = torch.cat([chunk[taken] for chunk, taken in zip(source.read(index, spans), rows, strict=True)])
-    return writes, code.values[np.concatenate([taken + span.start for span, taken in zip(spans, rows, strict=True)])]
+    return free
+
+
+def choose_tokens(free: Bool[np.ndarray, " token"], context: int, width: int) -> Bool[np.ndarray, " token"]:
+    """Take the free tokens of evenly spread blocks of sequences, until there are enough for a readout of this width.
+
+    The source's spans play no part, because they depend on the device and the memory budget.
+    """
+    blocks = cut_spans(len(free), max(_BLOCK_TOKENS // context, 1) * context)
+    blocks = [block for block in blocks if free[block].any()]
+    wanted = math.ceil(len(blocks) * max(_LEAST_TOKENS, _TOKENS_PER_INPUT * width) / free.sum())
+    chosen = np.zeros_like(free)
+    for at in spread_evenly(len(blocks), wanted):
+        chosen[blocks[at]] = free[blocks[at]]
+    return chosen
+
+
+def _read_tokens(
+    source: Activations, index: int, chosen: Bool[np.ndarray, " token"]
+) -> Iterator[Float[Tensor, "_token width"]]:
+    """Yield a copy of a checkpoint's writes on the chosen tokens, a span at a time."""
+    spans = [span for span in source.spans if chosen[span].any()]
+    for span, writes in zip(spans, source.read(index, spans), strict=True):
+        yield writes[np.flatnonzero(chosen[span])]

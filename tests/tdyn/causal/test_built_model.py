@@ -6,6 +6,7 @@ writes the two alike, and only the second tells them apart.
 """
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -91,6 +92,18 @@ def test_a_feature_that_is_never_read_is_idle_and_one_that_is_read_is_used(analy
     run = analysis.intervene()
     assert verdicts(run, "unread") == {0: "idle", 1: "idle"}
     assert verdicts(run, "read") == {0: "used", 1: "used"}
+
+
+def test_a_feature_that_the_task_never_brings_out_is_not_idle(analysis, tmp_path):
+    rng, words = np.random.default_rng(1), [word for word in CLASSES if word != "read"]
+    texts = [" ".join(f"{word} {FOLLOWS.get(word, '')}" for word in rng.choice(words, 32)) for _ in range(64)]
+    (tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    config = Config(**analysis.config.model_dump() | {"tasks": [{"metric": "loss", "path": tmp_path / "text.jsonl"}]})
+    run = Pipeline(config, shutil.copytree(analysis.fit().folder, tmp_path / "out"), progress=False).intervene()
+    assert verdicts(run, "unread") == {0: "idle", 1: "idle"}
+    assert verdicts(run, "read") == {0: "undecided", 1: "undecided"}
+    rows = run.effects[run.effects["feature"] == feature_of(run, "read")]
+    assert (rows["rare"] & (rows["high"] >= rows["floor"])).all()
 
 
 def test_what_only_a_later_checkpoint_knows_is_not_used_by_an_earlier_one(analysis):

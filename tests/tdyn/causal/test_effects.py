@@ -8,6 +8,9 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from tdyn import InputError, relative_indirect_effect
+from tdyn.causal.attribution import Screen
+from tdyn.causal.measure import _leading_components
+from tdyn.stages.readout import choose_tokens
 from tests.conftest import pipeline
 
 
@@ -101,3 +104,43 @@ def test_every_present_edge_has_an_interval_and_a_verdict(finished):
     assert (finished.coverage.merge(finished.onsets, on=["task", "component"]).groupby("step").size() == 8).all()
     assert finished.audit["audited"].sum() == effects["audit"].sum() > 20
     assert finished.audit["wrong"].sum() <= 0.1 * finished.audit["audited"].sum()
+    assert not effects.query("verdict == 'idle'")["rare"].any()
+
+
+def test_the_largest_screened_effects_are_ablated(finished):
+    features = finished.feature_effects.set_index(["task", "step"])["feature"]
+    for key, rows in finished.effects.query("screened > floor").groupby(["task", "step"]):
+        largest = rows.nlargest(2, "screened")
+        assert set(largest["method"]) == {"exact"}
+        assert features[key] == largest["feature"].iloc[0]
+
+
+def test_a_component_whose_terms_cancel_still_leads():
+    wholes = np.array([[[0.1, 0.1], [3.0, 3.0]], [[0.1, 0.1], [-3.1, -3.1]]])
+    assert _leading_components(Screen(np.zeros((0, 2)), np.zeros((0, 2)), wholes), 1) == [1]
+
+
+def test_an_event_has_the_effect_of_ablating_its_feature(toy, finished):
+    event = finished.events.query("method_after == 'exact'").nlargest(1, "effect_after").iloc[0]
+    with pipeline(toy, finished.folder).experiment(event["task"], int(event["step"])) as experiment:
+        ablated = experiment.ablate(features=[event["feature"]])
+    assert ablated.low <= event["effect_after"] <= ablated.high
+
+
+@pytest.mark.parametrize(("width", "tokens"), [(512, 49_152), (18_432, 82_944), (200_000, 450_000)])
+def test_the_readout_gets_enough_tokens_for_its_width(width, tokens):
+    free = np.arange(500_000) % 10 > 0
+    chosen = choose_tokens(free, 128, width)
+    assert chosen.sum() == pytest.approx(tokens, abs=4096)
+    assert free[chosen].all()
+
+
+def test_the_memory_budget_does_not_change_the_readout(toy, finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("tdyn.stages.readout._LEAST_TOKENS", 2000)
+    monkeypatch.setattr("tdyn.stages.readout._BLOCK_TOKENS", 512)
+    readable = []
+    for memory in 4, 0.002:
+        out = shutil.copytree(finished.folder, tmp_path / str(memory))
+        with pipeline(toy, out, f"budget.memory={memory}").experiment("loss:facts") as experiment:
+            readable.append(experiment.screen()["readable"])
+    assert (readable[0] - readable[1]).abs().mean() < 0.005

@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 import torch
 
-from tdyn.causal.significance import add_verdicts, estimate
+from tdyn.causal.significance import add_verdicts, estimate, is_rare
 from tdyn.causal.two_stage_test import TwoStageTest
+from tdyn.results.effects import audit_screen
 
 
 def test_intervals_cover_the_truth():
@@ -37,15 +38,42 @@ def test_looking_twice_decides_more_and_keeps_the_intervals_honest():
     def runner(count):
         return SimpleNamespace(
             examples=SimpleNamespace(sizes=np.ones(count)),
+            fires=np.ones((1, count), bool),
             edges=lambda edges, generator=None: 0 if generator else truth,
             ablate=lambda means: rng.normal(
                 np.array(means)[:, None], 0.01 * np.sign(means)[:, None], (len(means), count)
             ),
         )
 
-    once = TwoStageTest(runner(32), SimpleNamespace(floor=0.002, reserve=None), torch.Generator())
-    twice = TwoStageTest(runner(32), SimpleNamespace(floor=0.002, reserve=True), torch.Generator())
+    once = TwoStageTest(runner(32), SimpleNamespace(floor=0.002, reserve=None), torch.Generator(), 0.0)
+    twice = TwoStageTest(runner(32), SimpleNamespace(floor=0.002, reserve=True), torch.Generator(), 0.0)
     twice._reserve = runner(64)
-    once, twice = (each.ablate([[]] * 2000) for each in (once, twice))
+    once, twice = (each.ablate([[(0, 0)]] * 2000) for each in (once, twice))
     assert (twice["low"] > 0.002).mean() > 0.9 > 0.7 > (once["low"] > 0.002).mean()
     assert ((twice["low"] < truth) & (truth < twice["high"])).mean() > 0.94
+
+
+@pytest.mark.parametrize(("firings", "examples", "rare"), [(0, 32, True), (4, 32, True), (5, 32, False), (4, 4, False)])
+def test_a_feature_is_rare_unless_enough_examples_show_it(firings, examples, rare):
+    assert is_rare(np.arange(examples)[None] < firings).item() == rare
+
+
+@pytest.mark.parametrize(
+    ("firings", "harm", "verdict", "wrong", "unchecked"),
+    [(0, 0.0, "undecided", 0, 1), (3, 1.0, "undecided", 1, 0), (20, 1e-5, "idle", 0, 0), (20, 1.0, "used", 1, 0)],
+)
+def test_the_audit_of_a_feature_that_its_first_examples_miss(firings, harm, verdict, wrong, unchecked):
+    def runner(count, firings):
+        fires = np.arange(count)[None] < firings
+        return SimpleNamespace(
+            examples=SimpleNamespace(sizes=np.ones(count)),
+            fires=fires,
+            edges=lambda edges, generator=None: 0.0 if generator else harm,
+            ablate=lambda harms: np.array(harms)[:, None] * fires,
+        )
+
+    test = TwoStageTest(runner(32, 0), SimpleNamespace(floor=0.002, reserve=True), torch.Generator(), 0.0)
+    test._reserve = runner(64, firings)
+    row = test.ablate([[(0, 0)]]).assign(task="t", method="exact", floor=0.002, readable=1, steady=False, audit=True)
+    assert add_verdicts(row)["verdict"].item() == verdict
+    assert audit_screen(row)[["wrong", "unchecked"]].to_numpy().tolist() == [[wrong, unchecked]]

@@ -4,8 +4,9 @@ import pytest
 import xarray as xr
 
 from tdyn import relative_indirect_effect
-from tdyn.results.effects import audit_screen, feature_timeline
+from tdyn.results.effects import audit_screen, component_onsets, edge_effects, feature_timeline
 from tdyn.results.refinement import refine_events
+from tdyn.results.removals import feature_removals
 
 
 def test_relative_effects_are_shares_and_undefined_without_an_effect(finished):
@@ -21,7 +22,7 @@ def test_relative_effects_are_shares_and_undefined_without_an_effect(finished):
 
 def test_the_audit_counts_effects_beyond_the_floor_either_way():
     effects = pd.DataFrame({"effect": [0.001, 0.003, -0.003, 0, 9], "audit": [True] * 4 + [False]})
-    assert audit_screen(effects.assign(task="t", floor=0.002))["rate"].item() == 0.5
+    assert audit_screen(effects.assign(task="t", floor=0.002, low=-1, high=1))["rate"].item() == 0.5
 
 
 def test_the_timeline_brackets_the_start_of_use():
@@ -35,12 +36,59 @@ def test_the_timeline_brackets_the_start_of_use():
     assert timeline.to_numpy().tolist() == [[10, 10, 20, 30], [0, 0, -1, 10], [-1] * 4]
 
 
+MASK = xr.DataArray(np.ones((3, 9, 4), bool), [("step", [0, 10, 20]), ("component", range(9)), ("feature", range(4))])
+
+
+def table(rows, method="gradient", **columns):
+    """Make effects from rows of a step, a feature and an effect. A feature's edges are in consecutive components."""
+    rows = pd.DataFrame(rows, columns=["step", "feature", "effect"]).astype({"step": int, "feature": int})
+    rows = rows.assign(effect=rows["effect"].astype(float), component=rows.groupby(["step", "feature"]).cumcount())
+    interval = {"low": rows["effect"] - 0.01, "high": rows["effect"] + 0.01}
+    return rows.assign(**{"task": "t", "floor": 0.002, "method": method, **interval, **columns})
+
+
+def refined(effects, events, ablated=(), steps=(0, 10, 20)):
+    losses = pd.DataFrame({"task": "t", "step": steps})
+    removals = feature_removals(effects, table(list(ablated), "exact"), losses, MASK)
+    events = pd.DataFrame(events, columns=["step", "feature", "kind", "related"]).assign(evidence="")
+    return refine_events(events, effects, pd.DataFrame({"feature": [0, 1], "used": [10, 0]}), removals)
+
+
+def test_an_event_has_an_effect_only_where_it_was_measured():
+    edges = [(10, 0, 15), (10, 0, 14), (10, 0, 13), (10, 1, 2), (10, 1, -3), (10, 2, 0.5), (10, 3, 0)]
+    effects = table(edges, rare=[False] * 6 + [True])
+    births = [(10, feature, "birth", ()) for feature in range(4)]
+    events = refined(effects, [*births, (20, 0, "death", ()), (0, 0, "innate", ())], [(10, 0, 16)], steps=(0, 10))
+    np.testing.assert_array_equal(events["effect_before"], [0, 0, 0, 0, 16, np.nan])
+    np.testing.assert_array_equal(events["effect_after"], [16, np.nan, 0.5, np.nan, np.nan, 0])
+    np.testing.assert_array_equal(events["edge_after"], [15, -3, 0.5, 0, np.nan, 0])
+    assert events["method_after"].fillna("").tolist() == ["exact", "", "gradient", "", "", "absent"]
+    unmeasured = refined(effects, [(0, 0, "innate", ())], steps=(10,))
+    assert unmeasured[["task", "effect_before", "effect_after", "method_after"]].isna().all(axis=None)
+
+
 @pytest.mark.parametrize(("after", "kind"), [(0.11, "split"), (0.4, "split"), (1.0, "undecided")])
-def test_a_split_must_conserve_its_effect(after, kind):
-    mask = xr.DataArray(np.ones((2, 1, 2), bool), [("step", [0, 10]), ("component", ["L0.H0"]), ("feature", range(2))])
-    effects = pd.DataFrame({"step": [0, 0, 10, 10], "feature": [0, 1, 0, 1], "effect": [0.1, 0.1, 0.1, after]})
-    effects = effects.assign(task="t", floor=0.002, low=effects["effect"] - 0.01, high=effects["effect"] + 0.01)
-    events = pd.DataFrame([{"step": 10, "feature": 0, "kind": "split", "related": (1,), "evidence": ""}])
-    refined = refine_events(events, effects, pd.DataFrame({"feature": [0, 1], "used": [10, 0]}), mask).iloc[0]
-    assert (refined["kind"], refined["used"]) == (kind, 10)
-    assert (refined["effect_before"], refined["effect_after"]) == pytest.approx((0.2, 0.1 + after))
+@pytest.mark.parametrize("columns", [{}, {"rare": False}])
+def test_a_split_must_conserve_its_effect(after, kind, columns):
+    effects = table([(0, 0, 0.1), (0, 1, 0.1), (10, 0, 0.1), (10, 1, after)], **columns)
+    event = refined(effects, [(10, 1, "split", (0,))]).iloc[0]
+    assert (event["kind"], event["used"]) == (kind, 0)
+    assert (event["effect_before"], event["effect_after"]) == pytest.approx((0.1, after))
+    assert refined(effects.query("step == 10"), [(10, 1, "split", (0,))], steps=(10,))["kind"].item() == "split"
+
+
+@pytest.mark.parametrize(
+    ("rare", "kind"), [([False] * 10, "split"), ([None] + [False] * 9, "split"), (None, "undecided")]
+)
+def test_overlapping_edges_do_not_undo_a_split_unless_it_was_stored_so(rare, kind):
+    effects = table([(0, 0, 0.1), *[(10, 1, 0.1)] * 9], rare=rare)
+    assert refined(effects, [(10, 1, "split", (0,))])["kind"].item() == kind
+
+
+def test_a_step_that_was_not_measured_has_no_share_and_hides_the_onset():
+    losses = pd.DataFrame({"task": "t", "step": [10, 20]})
+    shares = relative_indirect_effect(edge_effects(table([(20, 0, 0.3)]), losses, MASK, "t"), 0.002)
+    np.testing.assert_array_equal(shares.sel(component=0, feature=0), [np.nan, 0, 1])
+    coverage = losses.assign(component="L0.H0", effect=1.0, whole=1.0, coverage=1.0)
+    assert component_onsets(coverage, [10, 20])["onset"].item() == 10
+    assert component_onsets(coverage, [0, 10, 20])["onset"].isna().all()
