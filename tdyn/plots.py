@@ -160,17 +160,23 @@ def feature_strength(run: Run, feature: int) -> go.Figure:
 
 
 def feature_use(run: Run, feature: int) -> go.Figure:
-    """Plot a feature's presence beside its effect, which is the sum over its edges, most of them only screened."""
+    """Plot a feature's presence beside the effect of its largest edge, which is mostly only screened."""
     run.code.check_feature(feature)
     held = run.presence.sel(feature=feature).sum("component").to_series()
     traces = [go.Bar(x=held.index.astype(str), y=held, name="present", marker_color="#cfdbe6")]
     if run.has("intervene"):
-        sums = run.effects[run.effects["feature"] == feature].groupby(["task", "step"])["effect"].sum()
+        largest = run.removals["largest_edge"].sel(feature=feature)
         line = {"x": traces[0].x, "yaxis": "y2", "mode": "lines+markers"}
         for task, colour in zip(run.losses["task"].unique(), cycle(_COLOURS)):
-            effect = [sums.get((task, step), 0) for step in held.index]
+            effect = largest.sel(task=task).values.tolist()
             traces.append(go.Scatter(y=effect, name=escape(task), line_color=colour, **line))
-    effect_axis = {"title": "summed effect", "overlaying": "y", "side": "right", "showgrid": False, "tickmode": "auto"}
+    effect_axis = {
+        "title": "effect of its largest edge",
+        "overlaying": "y",
+        "side": "right",
+        "showgrid": False,
+        "tickmode": "auto",
+    }
     figure = _by_step(traces, "Presence beside effect", "components that hold it")
     return figure.update_layout(yaxis2=effect_axis, legend={"orientation": "h", "y": -0.3}, showlegend=True)
 

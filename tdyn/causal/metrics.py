@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from crosscoders import InputError
-from tdyn.inputs.probe.tokenization import PADDING
+from tdyn.inputs.probe.encoding import PADDING
 
 _SIGN_PATTERNS = 64
 """Tokens share this many patterns of random signs. More would be nearer to independent draws, and slower."""

@@ -142,13 +142,13 @@ class InterveneConfig(Section):
     tokens: PositiveInt = 4096
     """The screen takes this much task text, and exact ablation as much again. What is unsettled gets twice more."""
     edges: NonNegativeInt = 6
-    """This many edges, those that the screen is surest of, are ablated exactly for each task and checkpoint."""
+    """This many edges, those with the largest screened effects, are ablated exactly for each task and checkpoint."""
     features: NonNegativeInt = 2
-    """This many features, chosen likewise, are ablated in all their components at once."""
+    """This many features are ablated in all their components at once: that of the largest edge, then by their sums."""
     audit: NonNegativeInt = 4
     """This many edges that the screen calls idle are drawn at random, and ablated exactly to check it."""
     components: NonNegativeInt = 32
-    """This many components, ranked by the screen, have their coverage measured for each task and checkpoint."""
+    """This many components, those with the largest screened terms, have their coverage measured, likewise."""
     floor: NonNegativeFloat = 0.002
     """This is the least effect that matters, in nats per token."""
 

@@ -120,7 +120,9 @@ def _describe_domain_use(effects: pd.DataFrame) -> list[str]:
 def _describe_audit(run: Run) -> list[str]:
     if run.audit.empty:
         return []
+    audited, unchecked, wrong = (int(run.audit[name].sum()) for name in ("audited", "unchecked", "wrong"))
     return [
-        f"Of {run.audit['audited'].sum():,} random edges that the screen called idle, {run.audit['wrong'].sum():,} had "
-        "an effect beyond the floor when ablated exactly on other text."
+        f"Of {audited - unchecked:,} random edges that the screen called idle, {wrong:,} had an effect beyond the "
+        "floor when ablated exactly on other text."
+        + (f" The features of {unchecked:,} more hardly fire in that text." if unchecked else "")
     ]

@@ -80,14 +80,13 @@ class FeatureData:
 
     @cached_property
     def _effects(self) -> Float[np.ndarray, "feature task step"]:
-        """Sum the effects of each feature's edges, and give zero on a task where that never reaches the floor."""
-        steps = self._run.about["steps"]
-        sums = np.zeros((self._count, len(self.tasks), len(steps)))
-        for number, task in enumerate(self.tasks):
-            rows = self._run.effects[self._run.effects["task"] == task]
-            np.add.at(sums[:, number], (rows["feature"], np.searchsorted(steps, rows["step"])), rows["effect"])
-            sums[np.abs(sums[:, number]).max(1) < rows["floor"].max(), number] = 0
-        return sums[..., self._shown]
+        """Give the effect of each feature's largest edge, and zero on a task where that never reaches the floor."""
+        if not self.tasks:
+            return np.zeros((self._count, 0, len(self._shown)))
+        largest = self._run.removals["largest_edge"].sel(task=self.tasks)
+        floor = self._run.effects.groupby("task")["floor"].max().reindex(self.tasks).to_xarray()
+        shown = largest.where(abs(largest).max("step") >= floor, 0).isel(step=self._shown)
+        return shown.transpose("feature", "task", "step").values
 
     def _verdicts(self) -> list[str]:
         """A feature is used if any exact ablation said so, and idle if all its last edges are, on every task."""
@@ -146,14 +145,14 @@ class FeatureData:
         held = to_mask(presence).astype(int)
         components = np.sort(np.lexsort((-octaves.max(1), -held.max(1)))[: detail.components])
         effects = self._effects[feature]
-        sizes = np.abs(effects).max(1)
+        sizes = np.nan_to_num(np.abs(effects)).max(1)
         tasks = [task for task in np.argsort(-sizes)[: detail.tasks].tolist() if sizes[task]]
         return {
             "components": components.tolist(),
             "strength": octaves[components].tolist(),
             "held": ["".join(map(str, row)) for row in held[components].tolist()],
             "presence": presence.sum(0, float).round(1).tolist(),
-            "effects": {task: [float(f"{effect:.2g}") for effect in effects[task].round(4)] for task in tasks},
+            "effects": {task: [_rounded(effect) for effect in effects[task]] for task in tasks},
             "ablations": self._ablations[feature][: detail.events],
             "events": sorted(self._events[feature][: detail.events], key=lambda row: row[0]),
             "totals": [len(self._ablations[feature]), len(self._events[feature])],
@@ -174,3 +173,8 @@ class FeatureData:
             if len(contexts) < count and (tokens := tuple(code.text[row[kept]])) not in contexts:
                 contexts[tokens] = [float(f"{value:.3g}"), tokens, "".join(map(str, shade[kept].tolist()))]
         return list(contexts.values())
+
+
+def _rounded(effect: float) -> float | None:
+    """A step that was not measured is a gap in the plot."""
+    return None if np.isnan(effect) else float(f"{round(effect, 4):.2g}")

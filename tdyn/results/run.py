@@ -15,10 +15,17 @@ from crosscoders import InputError, Layout
 from crosscoders.presence import to_mask
 from crosscoders.strength import total_fvu
 from tdyn.causal.significance import add_verdicts
-from tdyn.results.effects import audit_screen, component_onsets, feature_timeline, relative_indirect_effect
+from tdyn.results.effects import (
+    audit_screen,
+    component_onsets,
+    edge_effects,
+    feature_timeline,
+    relative_indirect_effect,
+)
 from tdyn.results.forecasts import ForecastResults
 from tdyn.results.judgements import Judgement
 from tdyn.results.refinement import refine_events
+from tdyn.results.removals import feature_removals
 from tdyn.run_folder import names
 from tdyn.run_folder.table_files import TracedSteps, load_table, load_traced_steps
 
@@ -154,7 +161,7 @@ class Run(ForecastResults):
         def judge() -> dict[str, pd.DataFrame]:
             events = _with_tuples(self._table("lineage", "events", ["step", "feature"]))
             if self.has("intervene"):
-                events = refine_events(events, self.effects, self.timeline, self.mask)
+                events = refine_events(events, self.effects, self.timeline, self.removals)
             return {"events": events}
 
         return Judgement.of(self._store, "events", [self._finished("lineage"), self._records("intervene")], judge)
@@ -232,6 +239,11 @@ class Run(ForecastResults):
         return self._with_verdicts("domain_effects")
 
     @cached_property
+    def removals(self) -> xr.Dataset:
+        """By (task, step, feature), this is the `effect` of removing the feature, where known, and its `method`."""
+        return feature_removals(self.effects, self.feature_effects, self.losses, self.mask)
+
+    @cached_property
     def coverage(self) -> pd.DataFrame:
         """A row per task, step and component sets the effect of its present edges beside that of the whole of it."""
         return self._by_task("coverage")
@@ -254,7 +266,7 @@ class Run(ForecastResults):
     @cached_property
     def onsets(self) -> pd.DataFrame:
         """This is the last step's `coverage`, with the `onset` at which each component had half its final effect."""
-        return component_onsets(self.coverage)
+        return component_onsets(self.coverage, self.about["steps"])
 
     def relative_effects(self, task: str, steps: Sequence[int] | None = None) -> xr.DataArray:
         """Give each of the steps' share of an edge's |effect| on the task, and NaN where the edge has none."""
@@ -263,7 +275,7 @@ class Run(ForecastResults):
         measured = self.losses["step"].unique().tolist()
         steps = measured if steps is None else list(steps)
         _check_known("step", steps, measured)
-        effects = rows.set_index(list(_EDGE))["effect"].to_xarray().reindex_like(self.mask).fillna(0)
+        effects = edge_effects(self.effects, self.losses, self.mask, task)
         return relative_indirect_effect(effects.sel(step=steps), rows["floor"].max())
 
 

@@ -20,7 +20,9 @@ from tdyn.results.effects import component_onsets
 )
 def test_an_onset_is_claimed_only_where_the_head_was_captured(effects, wholes, ending):
     coverage = pd.DataFrame({"step": range(3), "component": "L1.H0", "effect": effects, "whole": wholes})
-    onsets = component_onsets(coverage.assign(task="loss", coverage=coverage["effect"] / coverage["whole"]))
+    onsets = component_onsets(
+        coverage.assign(task="loss", coverage=coverage["effect"] / coverage["whole"]), coverage["step"].tolist()
+    )
     assert describe_head(onsets.iloc[0], pd.Index(coverage["step"]), False).endswith(ending + ".")
 
 

@@ -17,7 +17,8 @@ from tdyn import InputError
 from tdyn.config.schema import ProbeConfig
 from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.documents import read_documents
-from tdyn.inputs.probe.tokenization import PADDING, by_sequence, choose_context, tokenize_probe
+from tdyn.inputs.probe.encoding import PADDING
+from tdyn.inputs.probe.tokenization import by_sequence, choose_context, tokenize_probe
 from tests.conftest import pipeline
 
 TEXTS = ['one, "two"; three\u2028four', "NA", "née\n\n12,5"]

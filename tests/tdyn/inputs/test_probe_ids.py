@@ -9,7 +9,7 @@ import torch
 from tokenizers import ByteLevelBPETokenizer, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from crosscoders.data import EXCLUDED
+from crosscoders.data.folds import EXCLUDED
 from tdyn import InputError
 from tdyn.causal.minimal_pairs import read_pairs
 from tdyn.config.schema import ProbeConfig

@@ -10,7 +10,8 @@ from tdyn.config.schema import ProbeConfig
 from tdyn.inputs.probe import windows
 from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.documents import read_documents
-from tdyn.inputs.probe.tokenization import PADDING, tokenize_probe
+from tdyn.inputs.probe.encoding import PADDING
+from tdyn.inputs.probe.tokenization import tokenize_probe
 
 BOOK = Document("the cat runs . " * 200_000)
 

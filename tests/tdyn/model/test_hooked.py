@@ -13,7 +13,7 @@ from tdyn.causal.ablation import AblationRunner, CheckpointDecoders
 from tdyn.causal.attribution import indirect_effects, screen
 from tdyn.causal.metrics import Examples, next_token_loss
 from tdyn.config.schema import ComponentsConfig
-from tdyn.inputs.probe.tokenization import PADDING
+from tdyn.inputs.probe.encoding import PADDING
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.inputs.series.hub import Downloads
 from tdyn.model.hooked import HookedCheckpoint, StreamPosition
