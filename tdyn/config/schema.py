@@ -223,9 +223,13 @@ class Config(Section):
     activations: ConfigPath | None = None
     """A folder of `step-N.safetensors` may be given in place of `series` and `probe`."""
     tokenizer: Location | None = None
-    """The default is the one in the first checkpoint, or else in the folder above it."""
+    """The default is the one in the first checkpoint, the folder above it, an adapter's base or a later checkpoint."""
     base_model: Location | None = None
     """PEFT adapters are merged into this, or by default into the model that each names."""
+    one_run: bool = True
+    """While this is true, checkpoints with unrelated weights are refused, and doubts about their order are said."""
+    config_may_differ: Annotated[list[str], BeforeValidator(_text_as_list)] = Field(default=[])
+    """These settings of config.json, such as `rope_theta`, were changed in training and may differ in the series."""
     trust_remote_code: bool = False
     """Code that comes with a checkpoint or a tokenizer runs only if this is true."""
     precision: Literal["auto", "fp32"] = "auto"

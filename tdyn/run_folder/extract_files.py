@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from jaxtyping import Float
 from safetensors.torch import load_file, save_file
@@ -13,6 +14,7 @@ from tdyn.run_folder import names
 from tdyn.run_folder.store import Store
 
 _STATS, _BASES, _DIGESTS, _ABOUT = "survey.safetensors", "bases.safetensors", "weights.json", "extract.json"
+_SIGNATURE = "signature.json"
 
 
 def save_extraction(
@@ -26,6 +28,10 @@ def save_extraction(
     save_file({name: basis.cpu().contiguous().clone() for name, basis in bases.items()}, folder / _BASES)
     write_json(folder / _DIGESTS, digests)
     write_json(folder / _ABOUT, {"precision": precision})
+
+
+def save_signature(folder: Path, signature: Mapping[str, Any]) -> None:
+    write_json(folder / _SIGNATURE, signature)
 
 
 class StoredExtraction:
@@ -52,6 +58,12 @@ class StoredExtraction:
     def digests(self) -> dict[str, str | None]:
         """A digest of each of the checkpoint's tensors."""
         return read_json(self._folder / _DIGESTS)
+
+    @property
+    def signature(self) -> dict[str, Any] | None:
+        """A small sample of the checkpoint's weights. Files of activations have none, nor has a piece from 0.4.0."""
+        path = self._folder / _SIGNATURE
+        return read_json(path) if path.is_file() else None
 
     @property
     def precision(self) -> str | None:

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from crosscoders import InputError
 from crosscoders.data import ActivationStats, measure_stats
-from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.activations import Activations
-from tdyn.model.weights import Digests, refuse_repeats
-from tdyn.run_folder.extract_files import StoredExtraction, save_extraction
+from tdyn.model.weights import Digests
+from tdyn.model.weights.signature import Signature, same_run
+from tdyn.run_folder.extract_files import StoredExtraction, save_extraction, save_signature
+from tdyn.run_folder.store import Store
 from tdyn.stages import fingerprints
+from tdyn.stages.check import WeightCheck
 from tdyn.stages.context import StageContext
 
 
@@ -24,22 +27,26 @@ def extract_checkpoints(context: StageContext, indices: Sequence[int]) -> list[A
     source.describe(indices)
     pieces = {index: fingerprints.extraction(context, index) for index in indices}
     missing = [index for index in indices if not store.holds(pieces[index])]
-    digests, own = _stored_digests(context, max(indices)), context.group.share(missing)
-
-    def check(index: int) -> Digests:
-        digests[source.checkpoints[index]] = found = source.digests(index)
-        refuse_repeats(digests, "tensors")
-        return found
-
+    own, check = context.group.share(missing), WeightCheck(source)
+    _recall_stored(context, check, max(indices), missing)
     # Reading what is on disk is cheap, so it is all done first. The hub's are checked as they arrive.
     local = [index for index in own if not source.checkpoints[index].on_hub]
     for index in source.workspace.progress(local, "Checking"):
-        check(index)
+        check.read(index)
+    check.refuse_faults()
     for index in source.each(own, "Extracting"):
+        digests, signature = check.read(index)
+        check.refuse_faults(around=index)
         with store.writing(pieces[index]) as folder:
-            _extract(source, index, check(index), folder)
+            _extract(source, index, digests, folder)
+            if signature:
+                save_signature(folder, signature.to_json())
     context.group.wait()
-    refuse_repeats(_stored_digests(context, max(indices)) if missing else digests, "tensors")
+    if missing:
+        _recall_stored(context, check, max(indices), missing)  # for what the other processes have extracted
+        check.refuse_faults()
+        if context.group.is_leader:
+            check.say_doubts(missing)
     return [StoredExtraction(store, source.steps[index]).stats for index in indices]
 
 
@@ -54,11 +61,28 @@ def _extract(source: Activations, index: int, digests: Digests, folder: Path) ->
     save_extraction(folder, stats, extraction.bases, digests, extraction.precision)
 
 
-def _stored_digests(context: StageContext, last: int) -> dict[Checkpoint, Digests]:
-    found: dict[Checkpoint, Digests] = {}
-    for checkpoint in context.source.checkpoints[: last + 1]:
+def _recall_stored(context: StageContext, check: WeightCheck, last: int, new: Sequence[int]) -> None:
+    """Tell the check what is stored of the checkpoints up to index `last`."""
+    for index, checkpoint in enumerate(context.source.checkpoints[: last + 1]):
         stored = StoredExtraction(context.store, checkpoint.step)
         with suppress(InputError):  # it is named if it is ever needed
             if (inputs := stored.inputs) and checkpoint.fingerprint in inputs.values():
-                found[checkpoint] = stored.digests
-    return found
+                saved = stored.signature
+                check.recall(index, stored.digests, Signature.from_json(saved) if saved else None)
+                if not saved and index + 1 in new and not checkpoint.on_hub:
+                    check.read(index)  # it was stored without a signature, and the next one needs it
+
+
+def stored_signature(store: Store, step: int) -> dict[str, Any] | None:
+    """Give the signature of an extracted checkpoint as data that `json` can write, or None if it has none."""
+    return StoredExtraction(store, step).signature
+
+
+def signatures_agree(earlier: dict[str, Any] | None, later: dict[str, Any] | None) -> bool | None:
+    """Say whether two results of `stored_signature` come from one run, or None if one is missing or cannot tell."""
+    return same_run(Signature.from_json(earlier), Signature.from_json(later)) if earlier and later else None
+
+
+def is_same_run(store: Store, earlier_step: int, later_step: int) -> bool | None:
+    """Compare two stored extractions as `signatures_agree` does. It opens no checkpoint."""
+    return signatures_agree(stored_signature(store, earlier_step), stored_signature(store, later_step))
