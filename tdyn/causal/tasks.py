@@ -110,7 +110,7 @@ def _text_task(task: TaskConfig, config: Config, source: ModelActivations) -> Ta
             return Examples(ids[rows], editable[rows], owners, np.ones(len(rows)), user_metric)
         metric = next_token_loss(ids[rows])
         if task.metric == "logit":
-            metric = against_random_tokens(metric, source.vocabulary, seed)
+            metric = against_random_tokens(metric, source.models.shared_vocabulary(), seed)
         return Examples(ids[rows], editable[rows], owners, metric.scored.sum(1).numpy(), metric)
 
     return Task(

@@ -148,8 +148,17 @@ class ModelActivations(Activations):
         assert config.series is not None
         assert config.probe is not None
         checkpoints = find_series(config.series, base_model=config.base_model, trusted=config.trust_remote_code)
-        models = ModelSeries(checkpoints, config.components, downloads, workspace.device)
-        tokenizer = load_tokenizer(checkpoints[0], config.tokenizer)
+        models = ModelSeries(
+            checkpoints,
+            config.components,
+            downloads,
+            workspace.device,
+            one_run=config.one_run,
+            config_may_differ=config.config_may_differ,
+        )
+        until = config.forecast.until
+        later = [checkpoint for checkpoint in checkpoints[1:] if until is None or checkpoint.step <= until]
+        tokenizer = load_tokenizer(checkpoints[0], config.tokenizer, later)
         models.check_context(0, config.probe.context or 0)
         documents = read_documents(config.probe, tokenizer)
         context = config.probe.context or choose_context(documents, tokenizer, models.longest_context)
