@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
@@ -20,6 +21,14 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.downloaded = {}, []
+        self.requests = []
+        self.fault = lambda request: None
+        """For a request like "GET /api/...", it may give a status to fail with, or seconds (a float) to stall."""
+
+    def fail_once(self, status):
+        """Fail each request the first time that it is made."""
+        self.requests.clear()
+        self.fault = lambda request: status if self.requests.count(request) == 1 else None
 
     def publish(self, repository, revision, files):
         self.repositories.setdefault(repository, {})[revision] = commit_of(files | {"": revision}), files
@@ -37,6 +46,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append(request := f"{self.command} {unquote(self.path)}")
+        if isinstance(fault := self.server.fault(request), float):
+            return time.sleep(fault)
+        if fault:
+            return self.send_error(fault)
         try:
             status, (body, headers) = 200, self.answer(unquote(urlparse(self.path).path))
         except KeyError as error:
@@ -58,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
             revision, commit, files = self.server.find(asked[1], asked[2])
             if asked[3] not in files:
                 raise KeyError("EntryNotFound")
-            if self.command == "GET":
+            if self.command == "GET" and "Range" not in self.headers:
                 self.server.downloaded.append((revision, asked[3]))
             return files[asked[3]], {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[asked[3]]).hexdigest()}
         asked = re.fullmatch(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(/.+)?)?)?/?", path)

@@ -1,10 +1,9 @@
 """What the stages ask of a source of activations, and the source that runs the models on the probe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
@@ -20,9 +19,10 @@ from tdyn.config.schema import Config
 from tdyn.digest import digest, digest_table
 from tdyn.inputs.probe.documents import read_documents
 from tdyn.inputs.probe.tokenization import by_sequence, choose_context, context_length, tokenize_probe
+from tdyn.inputs.series.catalog import Catalog
 from tdyn.inputs.series.checkpoints import Checkpoint, find_series
 from tdyn.inputs.series.hub import Downloads
-from tdyn.model.cache import Cache, Entry, pack
+from tdyn.model.cache import FORMAT, Cache, Entry, pack
 from tdyn.model.hooked import HookedCheckpoint
 from tdyn.model.loading import load_tokenizer
 from tdyn.model.precision import choose_precision
@@ -143,11 +143,34 @@ class ModelActivations(Activations):
         self.check_ids(self.ids)
 
     @classmethod
-    def from_config(cls, config: Config, cache: Cache, downloads: Downloads, workspace: Workspace) -> Self:
-        """Find the config's series and its tokenizer, and tokenize the probe."""
+    def from_config(
+        cls,
+        config: Config,
+        cache: Cache,
+        downloads: Downloads,
+        workspace: Workspace,
+        also: Collection[int] = (),
+        catalog: Catalog | None = None,
+    ) -> Self:
+        """Find the config's series and its tokenizer, and tokenize the probe.
+
+        `series.count` does not leave out the steps in `also`. All the processes of the catalog's group must call this.
+        """
         assert config.series is not None
         assert config.probe is not None
-        checkpoints = find_series(config.series, base_model=config.base_model, trusted=config.trust_remote_code)
+        catalog = catalog or Catalog()
+        with catalog.leader_first():
+            checkpoints = find_series(
+                config.series,
+                base_model=config.base_model,
+                trusted=config.trust_remote_code,
+                until=config.forecast.until,
+                also=also,
+                catalog=catalog,
+            )
+            for part in checkpoints[0], checkpoints[0].base:
+                if part and part.on_hub:
+                    part.snapshot.look_up()
         models = ModelSeries(
             checkpoints,
             config.components,
@@ -206,10 +229,22 @@ class ModelActivations(Activations):
         """Take the spans from the cache if it holds them all, and otherwise run the model."""
         entry = self._cache_entry(checkpoint)
         if self._cache and self._cache.holds(entry, spans):
-            yield from (self._cache.load(entry, span) for span in spans)
+            yield from self._read_cached(self._cache, checkpoint, spans)
         else:
             with self.hooked(checkpoint) as hooked:
                 yield from self._run(hooked, checkpoint, spans)
+
+    def _read_cached(self, cache: Cache, checkpoint: int, spans: Sequence[slice]) -> Iterator[PackedActivations]:
+        """A span whose file turns out to be damaged is made again, and saved in its place."""
+        entry = self._cache_entry(checkpoint)
+        hooked = None
+        with ExitStack() as held:
+            for span in spans:
+                if (packed := cache.load(entry, span)) is None:
+                    hooked = hooked or held.enter_context(self.hooked(checkpoint))
+                    packed = self._run_span(hooked, self._precision(hooked, checkpoint), span)
+                    cache.save(entry, span, packed)
+                yield packed
 
     @contextmanager
     def extracting(self, checkpoint: int) -> Iterator[Extraction]:
@@ -220,7 +255,7 @@ class ModelActivations(Activations):
 
     def _cache_entry(self, index: int) -> Entry:
         checkpoint = self.checkpoints[index]
-        recipe = digest([self.recipe, self.spans[0].stop, version("tdyn")])
+        recipe = digest([self.recipe, self.spans[0].stop, FORMAT])
         return Entry(checkpoint.step, recipe, checkpoint.fingerprint)
 
     def _precision(self, hooked: HookedCheckpoint, checkpoint: int) -> str:
@@ -236,9 +271,12 @@ class ModelActivations(Activations):
         size = torch.bfloat16.itemsize * self.ids.numel() * self.layout.width
         cache = self._cache if self._cache and spans == self.spans and self._cache.admit(entry, size) else None
         for span in self.workspace.progress(spans, f"Running step {entry.step}"):
-            with computing_in(precision, hooked.device):
-                writes = hooked.read(self.ids[self._sequences_in(span)])
-            packed = pack(writes)
+            packed = self._run_span(hooked, precision, span)
             if cache and not cache.save(entry, span, packed):
                 cache = None
             yield packed
+
+    def _run_span(self, hooked: HookedCheckpoint, precision: str, span: slice) -> PackedActivations:
+        with computing_in(precision, hooked.device):
+            writes = hooked.read(self.ids[self._sequences_in(span)])
+        return pack(writes)

@@ -14,12 +14,15 @@ from typing import NamedTuple
 import torch
 from filelock import FileLock
 from jaxtyping import Float
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
+from xxhash import xxh3_64
 
 from crosscoders.data import PackedActivations
 
+FORMAT = 1
+"""This is part of every entry's recipe. Raise it when the same model and probe come to give other cached values."""
 _ORIGIN_ROWS = 63
 """The typical value is the median of this many tokens: few enough to be quick, and enough to pass over sinks."""
 _ENTRY = re.compile(r"step-(?P<step>\d+)-(?P<recipe>[0-9a-f]+)-(?P<fingerprint>[0-9a-f]+)")
@@ -44,6 +47,14 @@ class Entry(NamedTuple):
         return f"step-{self.step}-{self.recipe}-{self.fingerprint}"
 
 
+def _seal(entry: Entry, span: slice, packed: PackedActivations) -> dict[str, str]:
+    """Return a file's metadata: a checksum of its tensors and of its place, so that no other file can pass for it."""
+    checksum = xxh3_64(f"{entry} {span} {[(tensor.dtype, tensor.shape) for tensor in packed]}".encode())
+    for tensor in packed:
+        checksum.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return {"checksum": checksum.hexdigest()}
+
+
 class Cache:
     """It has a folder for each entry, and in that a file for each span. The budget is in bytes."""
 
@@ -59,8 +70,14 @@ class Cache:
     def holds(self, entry: Entry, spans: Sequence[slice]) -> bool:
         return all(self._file(entry, span).is_file() for span in spans)
 
-    def load(self, entry: Entry, span: slice) -> PackedActivations:
-        return PackedActivations(**load_file(self._file(entry, span)))
+    def load(self, entry: Entry, span: slice) -> PackedActivations | None:
+        """Return a span's activations, or None if their file is gone or is not as it was saved."""
+        try:
+            with safe_open(self._file(entry, span), "pt") as file:
+                packed = PackedActivations(*map(file.get_tensor, PackedActivations._fields))
+                return packed if file.metadata() == _seal(entry, span, packed) else None
+        except (OSError, SafetensorError):
+            return None
 
     def admit(self, entry: Entry, size: int) -> bool:
         """Start an entry of `size` bytes, if it fits the budget and leaves the disk more free space than the cache has.
@@ -81,8 +98,9 @@ class Cache:
     def save(self, entry: Entry, span: slice, packed: PackedActivations) -> bool:
         """Return whether the span was saved. If the disk is full, the whole entry is given up."""
         partial = self._file(entry, span).with_suffix(f".{os.getpid()}.partial")
+        packed = PackedActivations(packed.values.cpu(), packed.origin.cpu())
         try:
-            save_file(packed._asdict(), partial)
+            save_file(packed._asdict(), partial, _seal(entry, span, packed))
             os.replace(partial, self._file(entry, span))
         except (OSError, SafetensorError):
             self._remove(entry)
@@ -95,7 +113,7 @@ class Cache:
 
     def _remove(self, entry: Entry) -> None:
         for path in (self._folder / str(entry)).glob("*"):
-            if _OWN_FILE.fullmatch(path.name):
-                path.unlink()
+            if _OWN_FILE.fullmatch(path.name) and path.is_file():
+                path.unlink(missing_ok=True)
         with suppress(OSError):  # it holds a file of someone else's
             (self._folder / str(entry)).rmdir()

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -21,6 +23,15 @@ _INIT_SECONDS = 30
 MOST_ROWS = 10_000
 """W&B cuts a longer table in silence."""
 _LOGGED = "curves_logged"
+_DATA_VARIABLE = "WANDB_DATA_DIR"
+_OWN_FILES = (
+    *("run-*.wandb", "run-*.wandb.synced", "run-*.wandb.syncstate"),
+    *("logs/debug.log", "logs/debug-internal.log", "logs/debug-core.log"),
+    *(f"files/{name}" for name in (names.REPORT, names.SUMMARY, "requirements.txt", "wandb-metadata.json")),
+    "files/media/table/tables/*_*_*.table.json",
+    "artifacts/staging/tmp????????",
+)
+"""An offline log consists of the files that match these patterns."""
 
 
 def choose_mode(where: WandbConfig) -> str:
@@ -60,21 +71,59 @@ def _log(run: Run, summary: dict[str, Any], where: WandbConfig, config: dict[str
     ) as tracked:
         tracked.config.update(config, allow_val_change=True)
         log_curves(tracked, run)
-        tables = dict(_tables(run, summary))
-        tracked.log(
-            {f"tables/{name}": wandb.Table(dataframe=_as_plain(table[:MOST_ROWS])) for name, table in tables.items()}
-        )
-        tracked.summary.update(summary | {"table_rows": {name: len(table) for name, table in tables.items()}})
-        artifact = wandb.Artifact(f"report-{identity}", "report")
-        for name in names.REPORT, names.SUMMARY:
-            artifact.add_file(str(run.folder / name))
-        tracked.log_artifact(artifact)
-        shutil.copy(run.folder / names.REPORT, tracked.dir)
-        written = os.path.dirname(tracked.dir)
+        written = Path(tracked.dir).parent
+        with _staging_in(written) if mode == "offline" else nullcontext():
+            _log_tables(tracked, run, summary)
+            _log_report(tracked, run, identity)
     # W&B cannot add to an offline run, so each holds everything, and uploading it replaces what was there.
     for folder in superseded:
         if not folder.samefile(written):
-            shutil.rmtree(folder)
+            _delete_log(folder)
+    if (link := written / "logs" / "debug-core.log").is_symlink():
+        link.unlink()  # it leads out of the run folder, and would break a copy of that on another machine
+
+
+@contextmanager
+def _staging_in(folder: Path) -> Iterator[None]:
+    """Keep the files of tables and artifacts in `folder` until they are uploaded. W&B has only a variable for that."""
+    before = os.environ.get(_DATA_VARIABLE)
+    os.environ[_DATA_VARIABLE] = str(folder)
+    try:
+        yield
+    finally:
+        del os.environ[_DATA_VARIABLE]
+        if before is not None:
+            os.environ[_DATA_VARIABLE] = before
+
+
+def _log_tables(tracked: Any, run: Run, summary: dict[str, Any]) -> None:
+    import wandb
+
+    tables = dict(_tables(run, summary))
+    tracked.log(
+        {f"tables/{name}": wandb.Table(dataframe=_as_plain(table[:MOST_ROWS])) for name, table in tables.items()}
+    )
+    tracked.summary.update(summary | {"table_rows": {name: len(table) for name, table in tables.items()}})
+
+
+def _log_report(tracked: Any, run: Run, identity: str) -> None:
+    """An artifact's files are known by absolute paths. So they are also files of the run, which may be moved."""
+    import wandb
+
+    artifact = wandb.Artifact(f"report-{identity}", "report")
+    for name in names.REPORT, names.SUMMARY:
+        artifact.add_file(str(run.folder / name))
+        tracked.save(shutil.copy(run.folder / name, tracked.dir), base_path=tracked.dir, policy="end", glob=False)
+    tracked.log_artifact(artifact)
+
+
+def _delete_log(folder: Path) -> None:
+    """Delete an offline log's own files, and the folders that this leaves empty."""
+    for path in [path for pattern in _OWN_FILES for path in folder.glob(pattern) if not path.is_dir()]:
+        path.unlink()
+    for inner, _, _ in os.walk(folder, topdown=False):
+        with suppress(OSError):  # it holds a file of someone else's
+            os.rmdir(inner)
 
 
 def log_curves(tracked: Any, run: Run) -> None:

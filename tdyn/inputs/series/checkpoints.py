@@ -1,7 +1,8 @@
 """Finding a series' checkpoints. Listing one opens nothing, so a later checkpoint cannot affect an earlier."""
 
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import pairwise
@@ -12,8 +13,12 @@ from crosscoders import InputError
 from tdyn.config.limits import within_limit
 from tdyn.config.schema import HUB_ID, CheckpointConfig, SeriesConfig
 from tdyn.digest import digest, digest_files
-from tdyn.inputs.series.hub import Snapshot, list_revisions
-from tdyn.inputs.series.names import choose_steps, number_names
+from tdyn.inputs.series.catalog import Catalog, asking
+from tdyn.inputs.series.hub import Snapshot
+from tdyn.inputs.series.listed import listed_steps
+from tdyn.inputs.series.names import choose_steps, number_names, read_name
+from tdyn.inputs.series.stale_weights import find_difference, other_weights, refuse_stale
+from tdyn.inputs.series.state_dicts import refuse_state_dicts
 
 ADAPTER_CONFIG = "adapter_config.json"
 _USUAL_HUB_COUNT = 24
@@ -28,6 +33,11 @@ _FORMS = {
     ADAPTER_CONFIG: ("adapter_model.safetensors", "adapter_model.bin"),
 }
 """These weights go with each kind of config, in the order in which transformers prefers them."""
+_TOKENIZER_PARTS = (
+    *("token*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json", "chat_template.*"),
+    *("*vocab*.json", "*vocab*.txt", "merges.txt", "bpe.codes", "*.model", "*.model.v*", "*.tiktoken"),
+)
+"""Loading a tokenizer may read any file that matches one of these."""
 
 
 class _Form(NamedTuple):
@@ -48,6 +58,8 @@ class Checkpoint:
     """An adapter is merged into this, in place of the model that it names."""
     trusted: bool = False
     """Code that comes with the checkpoint may run only if this is true."""
+    catalog: Catalog = field(default_factory=Catalog, compare=False, repr=False)
+    """A series' checkpoints and their bases share one, so that the hub is asked nothing twice."""
 
     def __str__(self) -> str:
         return f"checkpoint {self.step} ({self.place})"
@@ -62,7 +74,7 @@ class Checkpoint:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.location, self.revision)
+        return Snapshot(self.location, self.revision, self.catalog)
 
     @cached_property
     def files(self) -> dict[str, int]:
@@ -75,6 +87,11 @@ class Checkpoint:
         """Return a local path to a file such as a config. Fetching it does not count against `budget.downloads`."""
         return self.snapshot.download(name) if self.on_hub else Path(self.location) / name
 
+    def fetch_tokenizer(self) -> None:
+        """Put the tokenizer's files in the hub's cache, from which transformers can load them without a request."""
+        if self.on_hub:
+            self.snapshot.cache_small_files(_TOKENIZER_PARTS)
+
     def _json(self, name: str, key: str) -> Any:
         try:
             return json.loads(self.small_file(name).read_bytes())[key]
@@ -86,6 +103,9 @@ class Checkpoint:
         weights = {config: [name for name in names if name in self.files] for config, names in _FORMS.items()}
         forms = [_Form(config, names[0]) for config, names in weights.items() if names and config in self.files]
         if not forms:
+            if not self.on_hub and (path := Path(self.location)).is_file():
+                refuse_state_dicts(self, [path.name], path.parent)
+            refuse_state_dicts(self, self.files, None if self.on_hub else Path(self.location))
             raise InputError(
                 f"{self} has no config.json with weights (model.safetensors or pytorch_model.bin, whole or in "
                 "shards), and is no PEFT adapter"
@@ -96,11 +116,16 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[str]:
+        """Return the files that are loaded. Stale ones beside them are refused: on the hub, once they are fetched."""
         weights = self._form.weights
         names = sorted(set(self._json(weights, "weight_map").values())) if weights.endswith(".json") else [weights]
         for name in names:
             if name not in self.files:
                 raise InputError(f"{self} lacks the shard {name}")
+        if not self.on_hub:
+            used = [Path(self.location, name) for name in names]
+            others = [Path(self.location, name) for name in other_weights(names, self.files)]
+            refuse_stale(self, find_difference(used, others))
         return names
 
     @property
@@ -148,39 +173,66 @@ class Checkpoint:
 
 
 def find_series(
-    series: str | SeriesConfig | list[CheckpointConfig], *, base_model: str | None = None, trusted: bool = False
+    series: str | SeriesConfig | list[CheckpointConfig],
+    *,
+    base_model: str | None = None,
+    trusted: bool = False,
+    until: int | None = None,
+    also: Collection[int] = (),
+    catalog: Catalog | None = None,
 ) -> list[Checkpoint]:
     """Return the checkpoints of a folder, a hub repository or a list, in order of step.
 
-    Each gets the `base_model` and `trusted` that are given here: see `Checkpoint`.
+    Each gets the `base_model`, `trusted` and `catalog` that are given here: see `Checkpoint`. Where `count` thins the
+    series, those up to `until` are chosen as if it ended there, and the steps in `also` are not left out.
     """
+    catalog = catalog or Catalog()
     if isinstance(series, list):
         checkpoints = _listed(series)
     else:
-        checkpoints = _discovered(SeriesConfig.model_construct(path=series) if isinstance(series, str) else series)
+        wanted = _as_config(series)
+        on_hand = _on_hand(wanted, catalog, quiet=False)
+        usual_count = None if Path(wanted.path).is_absolute() else _USUAL_HUB_COUNT
+        steps = choose_steps(list(on_hand), wanted, usual_count, until=until, also=also)
+        checkpoints = [on_hand[step] for step in steps]
     within_limit("checkpoints", len(checkpoints), "the series")
-    return [replace(checkpoint, base_model=base_model, trusted=trusted) for checkpoint in checkpoints]
+    return [replace(checkpoint, base_model=base_model, trusted=trusted, catalog=catalog) for checkpoint in checkpoints]
 
 
-def _discovered(series: SeriesConfig) -> list[Checkpoint]:
+def steps_on_hand(
+    series: str | SeriesConfig | list[CheckpointConfig], catalog: Catalog | None = None
+) -> set[int] | None:
+    """Return all the steps of a folder or repository, before `count`, `steps` and `skip` choose. A list gives None."""
+    return None if isinstance(series, list) else set(_on_hand(_as_config(series), catalog or Catalog(), quiet=True))
+
+
+def _as_config(series: str | SeriesConfig) -> SeriesConfig:
+    return SeriesConfig.model_construct(path=series) if isinstance(series, str) else series
+
+
+def _on_hand(series: SeriesConfig, catalog: Catalog, quiet: bool) -> dict[int, Checkpoint]:
     folder = Path(series.path)
     if not folder.is_absolute():
-        revisions = number_names(list_revisions(series.path), series.match, series.path)
-        steps = choose_steps(list(revisions), series, _USUAL_HUB_COUNT)
-        return [Checkpoint(step, series.path, revisions[step]) for step in steps]
+        with asking(f"the series {series.path}"):
+            revisions = catalog.revisions(series.path)
+        named = number_names(revisions, series.match, series.path, quiet)
+        return {step: Checkpoint(step, series.path, name) for step, name in named.items()}
     if not folder.is_dir():
+        refuse_state_dicts(f"the series {folder}", [folder.name] * folder.is_file(), folder.parent)
         raise InputError(f"the series {folder} is not a folder")
-    names = number_names([path.name for path in folder.iterdir() if path.is_dir()], series.match, series.path)
-    return [Checkpoint(step, str(folder / names[step])) for step in choose_steps(list(names), series, None)]
+    folders = [path.name for path in folder.iterdir() if path.is_dir()]
+    try:
+        named = number_names(folders, series.match, series.path, quiet)
+    except InputError:
+        if not any(map(read_name, folders)):
+            refuse_state_dicts(f"the series {folder}", [path.name for path in folder.iterdir()], folder)
+        raise
+    return {step: Checkpoint(step, str(folder / name)) for step, name in named.items()}
 
 
 def _listed(entries: list[CheckpointConfig]) -> list[Checkpoint]:
-    if not entries or len({entry.step is None for entry in entries}) > 1:
-        raise InputError("a listed series needs a checkpoint, and a step on every entry or on none")
-    checkpoints = [
-        Checkpoint(index if entry.step is None else entry.step, entry.path, entry.revision)
-        for index, entry in enumerate(entries)
-    ]
+    steps = listed_steps(entries)
+    checkpoints = [Checkpoint(step, entry.path, entry.revision) for step, entry in zip(steps, entries, strict=True)]
     checkpoints.sort(key=lambda checkpoint: checkpoint.step)
     for earlier, later in pairwise(checkpoints):
         if earlier.step == later.step:

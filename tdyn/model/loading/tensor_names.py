@@ -7,6 +7,8 @@ from pathlib import Path
 from jaxtyping import Shaped
 from torch import Tensor
 
+from tdyn.inputs.series.state_dicts import NANOGPT, TRANSFORMER_LENS
+
 Tensors = dict[str, Shaped[Tensor, "..."]]
 
 _ANYWHERE = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\.")
@@ -24,17 +26,9 @@ _OTHER_PART = re.compile(
 )
 """Other heads only read the stream, and the encoders of images and sound are not run on text."""
 
-NANOGPT_ADVICE = (
-    "It has nanoGPT's form. To convert it, transpose each c_attn, c_proj and c_fc weight, add zeros for any biases "
-    "that it lacks, load it into a GPT2LMHeadModel with activation_function='gelu', and call `save_pretrained`"
-)
-TRANSFORMER_LENS_ADVICE = (
-    "It has TransformerLens's form. To convert it, copy W_E, W_Q, W_in and the rest into a transformers model of the "
-    "same architecture, with the heads joined along one axis, and call `save_pretrained`"
-)
 _ADVICE = {
-    r"attn\.(W_Q|W_O)$": TRANSFORMER_LENS_ADVICE,
-    r"h\.\d+\.attn\.c_attn\.weight$": NANOGPT_ADVICE,
+    r"attn\.(W_Q|W_O)$": f"It is {TRANSFORMER_LENS}",
+    r"h\.\d+\.attn\.c_attn\.weight$": f"It is {NANOGPT}",
     r"\.(lora_A|base_layer)\.": "It holds an adapter's layers. To convert it, call `merge_and_unload` before saving",
 }
 
@@ -59,7 +53,7 @@ def read_tensors(files: Iterable[Path], device: str = "cpu") -> Tensors:
 
     entries = {name: entry for file in files for name, entry in load_state_dict(str(file), device).items()}
     if nested := [name for name, entry in entries.items() if isinstance(entry, Mapping) and "_extra_state" not in name]:
-        advice = NANOGPT_ADVICE if "model_args" in nested else "To convert it, load the model and `save_pretrained`"
+        advice = f"It is {NANOGPT}" if "model_args" in nested else "To convert it, load the model and `save_pretrained`"
         raise ValueError(f"it holds a training state, with {', '.join(nested)}, and not the weights alone. {advice}")
     return {name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
 

@@ -37,14 +37,16 @@ def tokenizer_in(place: Checkpoint, model: Checkpoint) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     revision = place.snapshot.commit if place.on_hub else None
+    place.fetch_tokenizer()
+    where: dict[str, Any] = {"revision": revision, "local_files_only": not place.trusted}
     with reading(f"the tokenizer in {place.location}"):
         config = None if _says_its_class(place) else load_model_config(model)
         chosen = AutoTokenizer.from_pretrained(
-            place.location, revision=revision, config=config, trust_remote_code=place.trusted
+            place.location, config=config, trust_remote_code=place.trusted, **where
         )
         if "tokenizer.json" not in place.files or not _has_rules_of_its_own(chosen):
             return chosen
-        saved = PreTrainedTokenizerFast.from_pretrained(place.location, revision=revision)
+        saved = PreTrainedTokenizerFast.from_pretrained(place.location, **where)
         if _give_same_ids(chosen, saved):
             return chosen
         _borrow_roles(saved, chosen)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tdyn import InputError
-from tdyn.config.schema import SeriesConfig
+from tdyn.config.schema import CheckpointConfig, SeriesConfig
+from tdyn.inputs.series.checkpoints import find_series, steps_on_hand
 from tdyn.inputs.series.names import choose_steps, number_names
 
 PYTHIA = [0, *(2**power for power in range(10)), *range(1000, 143_001, 1000)]
@@ -62,8 +63,75 @@ def test_a_choice_has_as_many_as_asked_with_both_ends(count):
 
 def test_a_choice_is_evenly_spaced():
     ratios = np.diff(np.log2(choose_steps(PYTHIA, SeriesConfig(path="a/b"), 24)[1:]))
-    assert 0.2 < ratios.min() < ratios.max() < 1.1
+    assert 0.2 < ratios.min() < ratios.max() < 1.3
     linear = choose_steps(PYTHIA, SeriesConfig(path="a/b", count=12, spacing="linear"), None)
-    assert set(np.diff(linear)) == {13000}
+    assert 7000 <= np.diff(linear).min() <= np.diff(linear).max() <= 19_000
     with pytest.raises(InputError, match=r"names step 500, .* the nearest is 512"):
         choose_steps(PYTHIA, SeriesConfig(path="a/b", steps=[500]), None)
+
+
+@pytest.mark.parametrize("spacing", ["log", "linear"])
+@pytest.mark.parametrize("count", [1, 2, 3, 8, 24])
+@pytest.mark.parametrize("steps", [PYTHIA, np.random.default_rng(0).integers(1, 900, 150).cumsum().tolist()])
+def test_growth_brings_back_no_checkpoint_and_seldom_drops_a_settled_one(steps, count, spacing):
+    wanted, before, settled_drops = SeriesConfig(path="a/b", count=count, spacing=spacing), [], 0
+    for end, newest in enumerate(steps, start=1):
+        chosen = choose_steps(steps[:end], wanted, None)
+        assert set(chosen) - set(before) == {newest}
+        assert len(chosen) == min(count, end)
+        settled_drops += len(set(before[:-1]) - set(chosen))
+        before = chosen
+    assert settled_drops <= 4 * count
+
+
+def test_the_choice_up_to_a_cutoff_is_made_as_of_the_cutoff():
+    wanted = SeriesConfig(path="a/b", count=6)
+    then = choose_steps(PYTHIA[:20], wanted, None)
+    for end in 20, 21, 50, 154:
+        chosen = choose_steps(PYTHIA[:end], wanted, None, until=PYTHIA[19])
+        assert (chosen[:6], chosen[-1]) == (then, PYTHIA[end - 1])
+
+
+def test_further_steps_are_taken_in_and_change_no_other(tmp_path, caplog):
+    for name in *range(100, 1001, 100), "300-final":
+        (tmp_path / f"checkpoint-{name}").mkdir()
+    wanted = SeriesConfig(path=str(tmp_path), count=2, skip=[400])
+    assert steps_on_hand(wanted) == steps_on_hand(str(tmp_path)) == set(range(100, 1001, 100))
+    assert steps_on_hand([CheckpointConfig(path=str(tmp_path))]) is None
+    assert not caplog.messages
+    assert [checkpoint.step for checkpoint in find_series(wanted, also=[300, 400, 450, 2000])] == [100, 300, 1000]
+
+
+def test_a_named_step_may_have_been_deleted():
+    assert choose_steps([300, 400], SeriesConfig(path="a/b", skip=[100]), None) == [300, 400]
+    assert choose_steps([300, 400], SeriesConfig(path="a/b", steps=[100, 400]), None) == [400]
+    assert choose_steps([100, 800, 900], SeriesConfig(path="a/b", skip=[300]), None) == [100, 800, 900]
+    with pytest.raises(InputError, match="names step 350"):
+        choose_steps([300, 400], SeriesConfig(path="a/b", skip=[350]), None)
+    with pytest.raises(InputError, match="leave no checkpoint"):
+        choose_steps([300, 400], SeriesConfig(path="a/b", steps=[100]), None)
+
+
+@pytest.mark.parametrize(
+    ("listed", "steps", "notices"),
+    [
+        (["/r/checkpoint-1000", "/r/checkpoint-200", "/r/step-3k"], [1000, 200, 3000], 0),
+        (["lab/m@step1000", "lab/m@step0", "lab/m@step512"], [1000, 0, 512], 0),
+        (["/r/global_step_10/actor/hf", "/r/global_step_5/actor/hf"], [10, 5], 0),
+        (["/first/checkpoint-200", "/resumed/checkpoint-1000", "/resumed/checkpoint-600"], [200, 1000, 600], 0),
+        (["lab/m-step-50K-105b", "lab/m-intermediate-step-240k-503b"], [50_000, 240_000], 0),
+        (["lab/m@stage2-ingredient1-step10-tokens1B", "lab/m@stage1-step90-tokens9B"], [100, 90], 0),
+        (["/r/checkpoint-150"], [150], 0),
+        (["lab/m", "lab/m-Instruct"], [0, 1], 0),
+        (["lab/Jupiter-7B", "lab/Jupiter-1B"], [0, 1], 0),
+        (["lab/m@step1000", "lab/m"], [0, 1], 0),
+        (["/a/checkpoint-500", "/b/checkpoint-500"], [0, 1], 0),
+        (["/pretrained/checkpoint-4000", "/tuned/checkpoint-100"], [0, 1], 1),
+        (["/r/base", "/r/checkpoint-1000", "/r/checkpoint-200"], [0, 1, 2], 1),
+    ],
+)
+def test_listed_checkpoints_take_their_steps_from_their_names(listed, steps, notices, caplog):
+    places = [(*entry.split("@"), None)[:2] for entry in listed]
+    found = find_series([CheckpointConfig(path=path, revision=revision) for path, revision in places])
+    assert [(each.step, (each.location, each.revision)) for each in found] == sorted(zip(steps, places, strict=True))
+    assert len(caplog.messages) == notices

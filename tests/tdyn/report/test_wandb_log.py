@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import struct
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -77,6 +79,27 @@ def test_an_analysis_is_one_run_with_its_config_tables_and_report(toy, out, monk
     assert set(tables) == {"findings", "features", "events", "effects", "coverage", "backtest"}
     assert max(len(table["data"]) for table in tables.values()) == 20
     assert all(row[-1].startswith("[") for row in tables["features"]["data"])
+
+
+def test_an_offline_log_is_whole_and_replaces_only_its_own_files(toy, out, tmp_path):
+    pipeline(toy, out, "wandb.mode=offline").report()
+    (old,) = out.glob("wandb/offline-run-*")
+    mine = {old / "notes.txt", old / "files" / "plot.png"}
+    for path in mine:
+        path.write_text("mine")
+    pipeline(toy, out, "wandb.mode=offline").report()
+    assert set(old.rglob("*")) == {*mine, old / "files"}
+    assert os.environ["WANDB_DATA_DIR"] == str(tmp_path)
+
+    (log,) = out.glob("wandb/offline-run-*/*.wandb")
+    records = list(read_records(log))
+    staged = [Path(entry.local_path) for record in records for entry in record.artifact.manifest.contents]
+    assert len(staged) == 6 + 2
+    assert all(path.is_file() and path.is_relative_to(log.parent) for path in staged)
+    assert all(path.resolve().is_relative_to(log.parent) for path in log.parent.rglob("*"))
+    saved = {file.path for record in records for file in record.files.files}
+    assert {"report.html", "summary.json"} < saved
+    assert all((log.parent / "files" / name).is_file() and not Path(name).is_absolute() for name in saved)
 
 
 def test_a_resumed_run_gets_only_the_curves_that_it_lacks(toy, finished, out):
