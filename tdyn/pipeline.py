@@ -1,7 +1,7 @@
 """The stages, wired together. Each first does what it needs and finds missing."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,10 +17,12 @@ from tdyn.causal.ablation import AblationRunner
 from tdyn.causal.direct_path import promoted_tokens
 from tdyn.causal.experiment import Experiment, Method
 from tdyn.causal.tasks import Task, make_task, make_tasks
-from tdyn.config.schema import Config, load_config
+from tdyn.config.schema import Config, SeriesConfig, load_config
 from tdyn.config.tasks import Baseline, parse_task
 from tdyn.inputs.exposure.sources import Schedule, read_given_exposure
 from tdyn.inputs.probe.domains import probe_domains
+from tdyn.inputs.series.catalog import Catalog
+from tdyn.inputs.series.checkpoints import steps_on_hand
 from tdyn.inputs.series.hub import Downloads
 from tdyn.model.activation_files import FileActivations
 from tdyn.model.activations import Activations, ModelActivations
@@ -39,6 +41,7 @@ from tdyn.stages.check import JobOverview, check_series, overview, refuse_full_d
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.pilots import Pilot
 from tdyn.stages.cutoff.request import ForecastRequest, make_request
+from tdyn.stages.cutoff.stored_outcomes import unscored_steps
 from tdyn.stages.extract import extract_series
 from tdyn.stages.fit import fit_series
 from tdyn.stages.fitting.code import encode_texts
@@ -71,20 +74,33 @@ class Pipeline:
         self._workspace = Workspace(device, self.config.budget.memory, self._store.scratch, shown)
         self._exposure = read_given_exposure(self.config.exposure) if self.config.exposure else None
         self._cache = Cache(self._store.folder / names.CACHE, self.config.budget.disk * GB)
+        self._catalog = Catalog(self._group)
         self._introduced = False
 
     @cached_property
     def source(self) -> Activations:
         if self.config.activations:
             return FileActivations(self.config.activations, self.config.seed, self._workspace)
-        budget, own = self.config.budget.downloads, self._store.folder / names.DOWNLOADS / f"rank-{self._group.rank}"
-        downloads = Downloads(own, budget and budget * GB / self._group.size)
-        source = ModelActivations.from_config(self.config, self._cache, downloads, self._workspace)
+        source = self._open_models()
         if self._exposure and self._exposure.domains:
             for domain in probe_domains(source.table):
                 if domain.lower() not in self._exposure.domains:
                     logger.warning("The exposure table has no column %r, so that domain counts as untrained.", domain)
         return source
+
+    def _open_models(self, also: Collection[int] = ()) -> ModelActivations:
+        budget, own = self.config.budget.downloads, self._store.folder / names.DOWNLOADS / f"rank-{self._group.rank}"
+        downloads = Downloads(own, budget and budget * GB / self._group.size)
+        return ModelActivations.from_config(self.config, self._cache, downloads, self._workspace, also, self._catalog)
+
+    def _outcome_source(self) -> Activations:
+        """Give the series with any steps that `series.count` left out, but at which a forecast waits to be scored."""
+        series = self.config.series
+        if not isinstance(series, SeriesConfig) or series.count is None:
+            return self.source
+        waiting = {step for steps in unscored_steps(self._store).values() for step in steps}
+        left_out = self._group.broadcast(waiting & steps_on_hand(series, self._catalog) - set(self.source.steps))
+        return self._open_models(left_out) if left_out else self.source
 
     @cached_property
     def _schedule(self) -> Schedule:
@@ -96,7 +112,7 @@ class Pipeline:
 
     def _context(self) -> StageContext:
         """It is made anew for each call, because the run that `features_of` names may have been fitted again."""
-        return StageContext(self.source, self.config, self._schedule, self._store, self._group)
+        return StageContext(self.source, self.config, self._schedule, self._store, self._group, self._catalog)
 
     @cached_property
     def _request(self) -> ForecastRequest:
@@ -128,6 +144,8 @@ class Pipeline:
     def _stage(self, count: int | None = None, publish: bool = False) -> Iterator[StageContext]:
         """Only the first `count` checkpoints are looked at beforehand."""
         context = self._context()
+        with self._catalog.leader_first():
+            self.source.describe(range(0 if self._introduced else count or len(self.source.steps)))
         job = None if self._introduced else overview(context, count or len(self.source.steps))
         if job:
             self._cache.reserved = (job.disk_gb["results"] + job.disk_gb["temporary"]) * GB
@@ -151,6 +169,8 @@ class Pipeline:
     def check(self) -> JobOverview:
         """Open every checkpoint, and refuse whatever `run` would. It downloads a series on the hub."""
         self._plan_run()
+        with self._catalog.leader_first():
+            self.source.describe(range(len(self.source.steps)))
         job = overview(self._context(), len(self.source.steps))
         if self._speaks:
             print(job, flush=True)
@@ -196,7 +216,7 @@ class Pipeline:
         """Store a forecast, and score the earlier ones whose checkpoints have arrived."""
         pilots, request = self._pilots, self._request
         with self._stage(request.count) as context:
-            forecast_series(context, pilots, request)
+            forecast_series(context, pilots, request, self._outcome_source())
         return self._open()
 
     @torch_defaults()
@@ -242,7 +262,7 @@ class Pipeline:
                 context.on_leader(lambda _: self._store.withdraw("intervene"))
             trace_series(context)
             if request:
-                forecast_series(context, pilots, request)
+                forecast_series(context, pilots, request, self._outcome_source())
             if cutoffs:
                 backtest_series(context, pilots, cutoffs)
         return self._open()

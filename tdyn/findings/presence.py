@@ -66,6 +66,9 @@ def _describe_limits(run: Run) -> list[str]:
 def _describe_turnover(run: Run) -> list[Finding]:
     steps = run.about["steps"]
     changes = np.diff(run.mask.values.astype(np.int8), axis=0)
+    if len(steps) > 1 and (run.strength == run.strength[0]).all():
+        text = "Every checkpoint writes exactly the same, so the series shows nothing forming or changing."
+        return [Finding.shown_in("model", text).leads()]
     if not changes.any():
         return [Finding.shown_in("model", "No edge switches on or off.")] if len(steps) > 1 else []
     busiest = int(np.abs(changes).sum((1, 2)).argmax())

@@ -44,8 +44,10 @@ class RunBase:
         return [type(self)(folder) for folder in earlier_folders(self.folder)]
 
     def _records(self, stage: str) -> dict[str, Record]:
-        # No reader sees an extraction, so it is never published.
-        return records_in(self.folder, stage) if stage == "extract" else self._store.published(stage)
+        if stage == "extract":  # no reader sees an extraction, so it is never published
+            return records_in(self.folder, stage)
+        has_features = stage in ("forecast", names.OUTCOMES) or self._store.published(names.FIT)
+        return self._store.published(stage) if has_features else {}
 
     def has(self, stage: str) -> bool:
         """Say whether the stage has been finished, and not superseded since."""

@@ -34,6 +34,10 @@ def save_signature(folder: Path, signature: Mapping[str, Any]) -> None:
     write_json(folder / _SIGNATURE, signature)
 
 
+def load_signature(folder: Path) -> dict[str, Any] | None:
+    return read_json(folder / _SIGNATURE) if (folder / _SIGNATURE).is_file() else None
+
+
 class StoredExtraction:
     def __init__(self, store: Store, step: int) -> None:
         self._store, self._name = store, names.extraction(step)
@@ -62,8 +66,7 @@ class StoredExtraction:
     @property
     def signature(self) -> dict[str, Any] | None:
         """A small sample of the checkpoint's weights. Files of activations have none, nor has a piece from 0.4.0."""
-        path = self._folder / _SIGNATURE
-        return read_json(path) if path.is_file() else None
+        return load_signature(self._folder)
 
     @property
     def precision(self) -> str | None:

@@ -15,6 +15,7 @@ from crosscoders.runtime import GB, SINGLE_PROCESS, ProcessGroup
 from tdyn.config.limits import within_limit
 from tdyn.config.schema import Config
 from tdyn.inputs.exposure.sources import Schedule
+from tdyn.inputs.series.catalog import Catalog
 from tdyn.model.activations import Activations
 from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.store import MissingResult, Store
@@ -37,6 +38,7 @@ class StageContext:
     schedule: Schedule
     store: Store
     group: ProcessGroup
+    catalog: Catalog
 
     @cached_property
     def settings(self) -> Settings:

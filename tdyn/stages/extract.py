@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from crosscoders import InputError
 from crosscoders.data import ActivationStats, measure_stats
 from tdyn.model.activations import Activations
 from tdyn.model.weights import Digests
-from tdyn.model.weights.signature import Signature, same_run
+from tdyn.model.weights.signature import Signature
 from tdyn.run_folder.extract_files import StoredExtraction, save_extraction, save_signature
-from tdyn.run_folder.store import Store
 from tdyn.stages import fingerprints
 from tdyn.stages.check import WeightCheck
 from tdyn.stages.context import StageContext
@@ -71,18 +69,3 @@ def _recall_stored(context: StageContext, check: WeightCheck, last: int, new: Se
                 check.recall(index, stored.digests, Signature.from_json(saved) if saved else None)
                 if not saved and index + 1 in new and not checkpoint.on_hub:
                     check.read(index)  # it was stored without a signature, and the next one needs it
-
-
-def stored_signature(store: Store, step: int) -> dict[str, Any] | None:
-    """Give the signature of an extracted checkpoint as data that `json` can write, or None if it has none."""
-    return StoredExtraction(store, step).signature
-
-
-def signatures_agree(earlier: dict[str, Any] | None, later: dict[str, Any] | None) -> bool | None:
-    """Say whether two results of `stored_signature` come from one run, or None if one is missing or cannot tell."""
-    return same_run(Signature.from_json(earlier), Signature.from_json(later)) if earlier and later else None
-
-
-def is_same_run(store: Store, earlier_step: int, later_step: int) -> bool | None:
-    """Compare two stored extractions as `signatures_agree` does. It opens no checkpoint."""
-    return signatures_agree(stored_signature(store, earlier_step), stored_signature(store, later_step))

@@ -1,6 +1,7 @@
 """The forecast stage: store a forecast for good, and score earlier ones whose checkpoints have since arrived."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,6 +12,9 @@ from crosscoders.data import ActivationStats
 from tdyn.digest import digest
 from tdyn.forecast.history import Plan
 from tdyn.inputs.exposure.table import Exposure
+from tdyn.model.activations import Activations
+from tdyn.progress import logger
+from tdyn.run_folder.extract_files import StoredExtraction, save_signature
 from tdyn.run_folder.forecast_files import save_forecast, stored_forecasts
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
@@ -18,31 +22,45 @@ from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.look_back import Cutoff, look_back
 from tdyn.stages.cutoff.pilots import Pilot
 from tdyn.stages.cutoff.request import ForecastRequest
-from tdyn.stages.cutoff.stored_outcomes import home_of, score_stored_forecast
+from tdyn.stages.cutoff.stored_outcomes import home_of, score_stored_forecast, unscored_steps
 from tdyn.stages.extract import extract_series, extracted_steps
 
 
-def forecast_series(context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest) -> None:
+def forecast_series(
+    context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest, outcome_source: Activations
+) -> None:
     series_stats = extract_series(context, request.count)
-    context.on_leader(lambda alone: _forecast_and_score(alone, pilots, request, series_stats))
+    earlier = {stored.name for stored in stored_forecasts(context.store)}
+    context.on_leader(lambda alone: _forecast(alone, pilots, request, series_stats))
+    context.on_leader(lambda alone: _score(replace(alone, source=outcome_source), earlier))
 
 
-def _forecast_and_score(
+def _forecast(
     context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest, series_stats: list[ActivationStats]
 ) -> None:
     store, piece = context.store, fingerprints.forecast(context, pilots, request)
-    earlier = {stored.name for stored in stored_forecasts(store)}
     if not store.holds(piece):
         with store.writing(piece) as folder:
             cutoff = look_back(context, pilots, series_stats, max(request.horizons.values()))
             about = {"hash": digest(piece.inputs)} | _describe(context, request, cutoff, len(pilots))
             code = TokenLatents.of(context.source.table, cutoff.meter.code)
             save_forecast(folder, code, _predict(request, cutoff), _baselines(request, cutoff), about)
+            if signature := StoredExtraction(store, about["cutoff"]).signature:
+                save_signature(folder, signature)
     context.publish("forecast", [piece.name])
-    # A call that makes a forecast opens no later checkpoint for it, unless another stage already has.
-    for stored in stored_forecasts(store):
-        steps = context.source.steps if stored.name in earlier else extracted_steps(context)
-        score_stored_forecast(context, stored, steps)
+
+
+def _score(context: StageContext, earlier: set[str]) -> None:
+    """A call that makes a forecast opens no later checkpoint for it, unless another stage already has."""
+    steps = context.source.steps
+    for stored in stored_forecasts(context.store):
+        score_stored_forecast(context, stored, steps if stored.name in earlier else extracted_steps(context))
+    for name, waiting in unscored_steps(context.store).items():
+        if passed := [str(step) for step in waiting if step < steps[-1] and step not in steps]:
+            logger.warning(
+                "The forecast %s is not scored at step %s: the series has gone past that without such a checkpoint.",
+                *(name, ", ".join(passed)),
+            )
 
 
 def _plans(request: ForecastRequest, cutoff: Cutoff, exposure: Exposure) -> list[Plan]:

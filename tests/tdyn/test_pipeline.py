@@ -101,11 +101,11 @@ def test_a_longer_plan_redoes_only_the_forecast(series, out):
     assert [name.split("-")[:2] for name in redone(out, pipeline(series, out).run)] == [["forecast/cutoff", "150"]]
 
 
-def test_a_checkpoint_slipped_in_before_the_cutoff_hides_the_forecast(series, tmp_path):
+def test_a_checkpoint_slipped_in_before_the_cutoff_makes_another_forecast(series, tmp_path):
     (series / "checkpoint-60").rename(series / "aside")
     pipeline(series, tmp_path / "out", "forecast.until=90").forecast()
     (series / "aside").rename(series / "checkpoint-60")
-    assert not pipeline(series, tmp_path / "out").fit().has("forecast")
+    assert len(pipeline(series, tmp_path / "out", "forecast.until=90").forecast().stored_forecasts) == 2
 
 
 @pytest.mark.parametrize(
@@ -165,9 +165,9 @@ def test_two_runs_cannot_write_one_folder(toy, out):
 def test_a_listed_pair_with_channel_groups_and_streams(toy, tmp_path):
     listed = "series=[checkpoint-30, checkpoint-150]"
     run = pipeline(toy, tmp_path, listed, "exposure=", "components={layers: [1], mlp_groups: 2, residual: true}").run()
-    assert list(run.presence["step"]) == [0, 1]
+    assert list(run.presence["step"]) == [30, 150]
     assert list(run.presence["component"]) == ["L1.H0", "L1.H1", "L1.MLP0", "L1.MLP1", "L1.RESID"]
-    assert run.directions(1, "L1.MLP1").shape == (64, 32)
+    assert run.directions(150, "L1.MLP1").shape == (64, 32)
     assert not run.has("backtest")
 
 

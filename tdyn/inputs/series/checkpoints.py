@@ -199,11 +199,9 @@ def find_series(
     return [replace(checkpoint, base_model=base_model, trusted=trusted, catalog=catalog) for checkpoint in checkpoints]
 
 
-def steps_on_hand(
-    series: str | SeriesConfig | list[CheckpointConfig], catalog: Catalog | None = None
-) -> set[int] | None:
-    """Return all the steps of a folder or repository, before `count`, `steps` and `skip` choose. A list gives None."""
-    return None if isinstance(series, list) else set(_on_hand(_as_config(series), catalog or Catalog(), quiet=True))
+def steps_on_hand(series: str | SeriesConfig, catalog: Catalog) -> set[int]:
+    """Return all the steps of a folder or repository, before `count`, `steps` and `skip` choose."""
+    return set(_on_hand(_as_config(series), catalog, quiet=True))
 
 
 def _as_config(series: str | SeriesConfig) -> SeriesConfig:
@@ -246,10 +244,3 @@ def find_activation_files(folder: Path) -> list[Checkpoint]:
     named = number_names(names, [], str(folder))
     within_limit("checkpoints", len(named), folder)
     return [Checkpoint(step, str(folder / f"{name}.safetensors")) for step, name in named.items()]
-
-
-def steps_on_hand(series: Any) -> set[int] | None:
-    if isinstance(series, list):
-        return None
-    wanted = SeriesConfig.model_construct(path=series) if isinstance(series, str) else series
-    return {each.step for each in find_series(SeriesConfig.model_construct(path=wanted.path, match=wanted.match))}

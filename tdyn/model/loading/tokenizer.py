@@ -41,9 +41,7 @@ def tokenizer_in(place: Checkpoint, model: Checkpoint) -> Any:
     where: dict[str, Any] = {"revision": revision, "local_files_only": not place.trusted}
     with reading(f"the tokenizer in {place.location}"):
         config = None if _says_its_class(place) else load_model_config(model)
-        chosen = AutoTokenizer.from_pretrained(
-            place.location, config=config, trust_remote_code=place.trusted, **where
-        )
+        chosen = AutoTokenizer.from_pretrained(place.location, config=config, trust_remote_code=place.trusted, **where)
         if "tokenizer.json" not in place.files or not _has_rules_of_its_own(chosen):
             return chosen
         saved = PreTrainedTokenizerFast.from_pretrained(place.location, **where)

@@ -129,3 +129,8 @@ def same_run(earlier: Signature, later: Signature) -> bool | None:
     if related is not False and are_related(earlier.adapter, later.adapter) is False:
         related = False
     return None if related is False and may_have_forgotten(earlier.step, later.step) else related
+
+
+def are_strangers(earlier: dict[str, Any] | None, later: dict[str, Any] | None) -> bool:
+    """Say whether two stored signatures show that their checkpoints are of different runs."""
+    return bool(earlier and later and same_run(Signature.from_json(earlier), Signature.from_json(later)) is False)

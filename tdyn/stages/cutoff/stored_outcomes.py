@@ -9,10 +9,12 @@ from crosscoders.strength import StrengthMeter
 from tdyn.digest import digest
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.activations import Activations
+from tdyn.model.weights.signature import are_strangers
 from tdyn.progress import logger
 from tdyn.run_folder import names
-from tdyn.run_folder.forecast_files import PLAN_PREFIX, StoredForecast
-from tdyn.run_folder.store import Piece
+from tdyn.run_folder.extract_files import StoredExtraction, load_signature
+from tdyn.run_folder.forecast_files import PLAN_PREFIX, StoredForecast, stored_forecasts
+from tdyn.run_folder.store import Piece, Store
 from tdyn.run_folder.table_files import save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
@@ -23,6 +25,20 @@ from tdyn.stages.extract import extract_checkpoints
 def home_of(checkpoint: Checkpoint) -> str:
     """This stands for the series once the checkpoints that a forecast read are deleted."""
     return digest(checkpoint.location if checkpoint.on_hub else str(Path(checkpoint.location).parent))
+
+
+def unscored_steps(store: Store) -> dict[str, list[int]]:
+    """List the steps at which each stored forecast has no outcome yet, by the forecast's name."""
+    forecasts = stored_forecasts(store)
+    scored = list(store.published(names.OUTCOMES)) if forecasts else []
+    return {
+        stored.name: [
+            step
+            for step in stored.about["steps"]
+            if not any(name.startswith(names.outcome(stored.name, step, "")) for name in scored)
+        ]
+        for stored in forecasts
+    }
 
 
 def score_stored_forecast(context: StageContext, stored: StoredForecast, steps: list[int]) -> None:
@@ -48,9 +64,12 @@ def score_stored_forecast(context: StageContext, stored: StoredForecast, steps: 
 
 
 def _measure(context: StageContext, stored: StoredForecast, index: int, piece: Piece) -> None:
-    source = context.source
+    source, (stats,) = context.source, extract_checkpoints(context, [index])
+    arrived = StoredExtraction(context.store, source.steps[index]).signature
+    if context.config.one_run and are_strangers(load_signature(stored.folder), arrived):
+        raise InputError(f"that checkpoint is of another run than the one at its cutoff, {stored.about['cutoff']}")
     meter = StrengthMeter(source, stored.code.latents, source.workspace)
-    outcome = observe(meter, index, extract_checkpoints(context, [index])[0], stored.about["threshold"])
+    outcome = observe(meter, index, stats, stored.about["threshold"])
     with context.store.writing(piece) as folder:
         tables = _tables(stored, source.steps[index], outcome)
         save_tables(folder, {name: table.assign(forecast=stored.name) for name, table in tables.items()})

@@ -52,7 +52,9 @@ def encode_texts(texts: Sequence[str], source: ModelActivations, fit: StoredFit)
     encoder = fit.code.encoder(source.workspace)
     anchors = [fit.steps[index] for index in encoder.projection.anchors]
     if absent := [step for step in anchors if step not in source.steps]:
-        raise InputError(f"encoding runs the checkpoints that the features were learned from, and {absent[0]} is gone")
+        raise InputError(
+            f"encoding runs the checkpoints that the features were learned from, and {absent[0]} is not in the series"
+        )
     encoder = replace(encoder, projection=replace(encoder.projection, anchors=list(map(source.steps.index, anchors))))
     other = source.on_text(tokenize_whole([Document(text) for text in texts], source.tokenizer, source.context))
     values, folds = encoder(other, other.folds, source.workspace)

@@ -5,6 +5,7 @@ import pytest
 
 from tdyn import InputError
 from tdyn.config.schema import CheckpointConfig, SeriesConfig
+from tdyn.inputs.series.catalog import Catalog
 from tdyn.inputs.series.checkpoints import find_series, steps_on_hand
 from tdyn.inputs.series.names import choose_steps, number_names
 
@@ -96,8 +97,7 @@ def test_further_steps_are_taken_in_and_change_no_other(tmp_path, caplog):
     for name in *range(100, 1001, 100), "300-final":
         (tmp_path / f"checkpoint-{name}").mkdir()
     wanted = SeriesConfig(path=str(tmp_path), count=2, skip=[400])
-    assert steps_on_hand(wanted) == steps_on_hand(str(tmp_path)) == set(range(100, 1001, 100))
-    assert steps_on_hand([CheckpointConfig(path=str(tmp_path))]) is None
+    assert steps_on_hand(wanted, Catalog()) == steps_on_hand(str(tmp_path), Catalog()) == set(range(100, 1001, 100))
     assert not caplog.messages
     assert [checkpoint.step for checkpoint in find_series(wanted, also=[300, 400, 450, 2000])] == [100, 300, 1000]
 

@@ -9,9 +9,9 @@ import torch
 from tdyn import InputError
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.weights.continuity import doubts, refuse_strangers
-from tdyn.model.weights.signature import Signature, same_run, sample_matrix, thinned
+from tdyn.model.weights.signature import Signature, are_strangers, same_run, sample_matrix, thinned
+from tdyn.run_folder.extract_files import StoredExtraction
 from tdyn.run_folder.store import Store
-from tdyn.stages.extract import is_same_run, signatures_agree, stored_signature
 from tests.conftest import pipeline
 from tests.tdyn.model.test_loading import adapter, rewrite, series_of
 
@@ -90,14 +90,13 @@ def test_another_runs_checkpoint_is_refused_as_the_series_grows_and_known_once_d
     stray = shutil.copytree(series / "checkpoint-150", series / "checkpoint-180")
     rewrite(stray, lambda saved: {name: 0.1 * torch.randn_like(each) for name, each in saved.items()})
     (store.folder / "extract/step-150/signature.json").rename(tmp_path / "aside")
-    assert is_same_run(store, 0, 150) is None
     for stage in "check", "extract":
         with pytest.raises(InputError, match=r"Checkpoint 180 is from another run.*`one_run: false`"):
             getattr(pipeline(series, store.folder, "exposure="), stage)()
     pipeline(series, store.folder, "exposure=", "one_run=false").extract()
     shutil.rmtree(series)
-    assert (is_same_run(store, 0, 120), is_same_run(store, 120, 180)) == (True, False)
-    assert signatures_agree(json.loads(json.dumps(stored_signature(store, 30))), stored_signature(store, 60))
+    start, middle, lost, end = (StoredExtraction(store, step).signature for step in (0, 120, 150, 180))
+    assert [are_strangers(middle, other) for other in (start, lost, end)] == [False, False, True]
 
 
 def test_a_series_that_never_changes_is_said_to_once(series, tmp_path, caplog):

@@ -5,6 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tdyn import open_run
 from tests.conftest import pipeline, redone
@@ -79,3 +81,51 @@ def test_queries_read_the_checkpoints_that_are_left(series, keep_only, out):
     keep_only(120, 150)
     effects = pipeline(series, out).indirect_effects("loss", method="gradient")
     assert list(effects["step"]) == [120, 150]
+
+
+def test_a_list_that_has_lost_its_first_folders_is_continued(series, keep_only, tmp_path):
+    def fitted(*steps):
+        listed = f"series=[{', '.join(f'checkpoint-{step}' for step in steps)}]"
+        return pipeline(series, tmp_path / "out", listed).fit().about["steps"]
+
+    assert fitted(0, 30, 60) == [0, 30, 60]
+    assert fitted(30, 60) == [30, 60]  # the user's choice, because checkpoint 0 is still there
+    keep_only(60, 90)
+    assert fitted(60, 90) == fitted(60, 90) == [30, 60, 90]
+
+
+def test_a_branch_that_shares_only_the_start_is_not_added(series, keep_only, tmp_path):
+    branch = shutil.copytree(series, tmp_path / "branch", ignore=shutil.ignore_patterns("checkpoint-[36]0"))
+    keep_only(0, 30, 60)
+    pipeline(series, tmp_path / "out").fit()
+    assert pipeline(branch, tmp_path / "out").fit().about["steps"] == [0, 90, 120, 150]
+
+
+def test_a_new_job_in_the_same_folder_is_neither_added_nor_scored(series, keep_only, tmp_path, caplog):
+    keep_only(0, 30, 60)
+    pipeline(series, tmp_path / "out", "tasks=[]").run()
+    keep_only(90)
+    torch.manual_seed(1)
+    config = AutoConfig.from_pretrained(series / "checkpoint-90")
+    AutoModelForCausalLM.from_config(config).save_pretrained(series / "checkpoint-90")
+    run = pipeline(series, tmp_path / "out", "tasks=[]", "forecast.steps=[120]").run()
+    assert (run.about["steps"], len(run.outcomes)) == ([90], 0)
+    assert "is of another run" in caplog.text
+
+
+def test_a_forecast_is_scored_at_a_step_that_count_leaves_out(series, keep_only, tmp_path):
+    few = "series={path: ., count: 3, spacing: linear}"
+    keep_only(0, 30, 60)
+    pipeline(series, tmp_path / "out", few, "forecast.steps=[90, 120]").forecast()
+    keep_only(*STEPS)
+    analysis = pipeline(series, tmp_path / "out", few)
+    assert sorted(set(analysis.forecast().outcomes["step"])) == [90, 120]
+    assert not {90, 120} <= set(analysis.source.steps)
+
+
+def test_a_forecast_whose_step_was_never_seen_is_not_passed_over_in_silence(series, keep_only, tmp_path, caplog):
+    keep_only(0, 30, 60)
+    pipeline(series, tmp_path / "out").forecast()
+    keep_only(0, 30, 60, 120)
+    pipeline(series, tmp_path / "out").forecast()
+    assert "is not scored at step 90: the series has gone past" in caplog.text
