@@ -45,7 +45,7 @@ def _forecast(
             about = {"hash": digest(piece.inputs)} | _describe(context, request, cutoff, len(pilots))
             code = TokenLatents.of(context.source.table, cutoff.meter.code)
             save_forecast(folder, code, _predict(request, cutoff), _baselines(request, cutoff), about)
-            if signature := StoredExtraction(store, about["cutoff"]).signature:
+            if signature := StoredExtraction(store, context.source.steps[request.count - 1]).signature:
                 save_signature(folder, signature)
     context.publish("forecast", [piece.name])
 

@@ -39,7 +39,7 @@ def test_long_and_empty_texts_are_encoded_whole(toy, out):
 def test_using_a_fit_never_replaces_it(toy, out):
     with pytest.raises(InputError, match="another config or series: its probe differs"):
         pipeline(toy, out, "seed=1").encode("7 + 5")
-    with pytest.raises(InputError, match="the checkpoints that the features were learned from"):
+    with pytest.raises(InputError, match="checkpoints that encoding runs"):
         pipeline(toy, out, "series={path: ., count: 3}").encode("7 + 5")
     with pytest.raises(InputError, match="the folder to be written"):
         pipeline(toy, out).track([toy / "checkpoint-90"], out)
