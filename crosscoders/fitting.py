@@ -62,6 +62,10 @@ class Solution:
     """This and the next two are held-out sums of squares in the scaled space."""
     error: Float[Tensor, "step component"]
     masked_error: Float[Tensor, "step component"]
+    limited: Int[Tensor, "step component"]
+    """The number of usable tokens on which the component's write was outlying, and was scaled down."""
+    limited_tokens: Int[Tensor, " step"]
+    """The number on which any component's was."""
 
     @property
     def mask(self) -> Bool[Tensor, "step component feature"]:
@@ -245,6 +249,8 @@ def solve(
         variance=torch.stack([summary.variance for summary in summaries]),
         error=torch.stack([summary.error for summary in summaries]),
         masked_error=masked_error,
+        limited=torch.stack([summary.limited for summary in summaries]),
+        limited_tokens=torch.tensor([summary.limited_tokens for summary in summaries]),
     )
 
 
@@ -256,6 +262,8 @@ class _Summary(NamedTuple):
     scale: Float[Tensor, " component"]
     variance: Float[Tensor, " component"]
     error: Float[Tensor, " component"]
+    limited: Int[Tensor, " component"]
+    limited_tokens: int
 
 
 def _summarise(meter: StrengthMeter, step: int, stats: ActivationStats) -> tuple[_Summary, dict[str, Tensor]]:
@@ -264,9 +272,16 @@ def _summarise(meter: StrengthMeter, step: int, stats: ActivationStats) -> tuple
     moments = measured.moments
     # The held-out sums give one number for each component, in which their rounding averages out.
     cross = {"training": moments.cross[:FOLDS].sum(0).cpu(), "held_out": moments.cross[HELD_OUT].bfloat16().cpu()}
-    return _Summary(
-        measured.strength, moments.mean.cpu(), moments.scale.cpu(), measured.variance, measured.error
-    ), cross
+    summary = _Summary(
+        strength=measured.strength,
+        mean=moments.mean.cpu(),
+        scale=moments.scale.cpu(),
+        variance=measured.variance,
+        error=measured.error,
+        limited=moments.limited,
+        limited_tokens=moments.limited_tokens,
+    )
+    return summary, cross
 
 
 def _solve_on_mask(

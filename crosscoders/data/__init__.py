@@ -1,8 +1,9 @@
 """What a fit reads: components' activations, the folds of their documents, and each checkpoint's statistics."""
 
 from crosscoders.data.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds
+from crosscoders.data.outliers import find_sinks
 from crosscoders.data.source import PackedActivations
-from crosscoders.data.statistics import ActivationStats, find_sinks, measure_stats
+from crosscoders.data.statistics import ActivationStats, measure_stats, weigh_tokens
 
 __all__ = [
     "EXCLUDED",
@@ -13,4 +14,5 @@ __all__ = [
     "assign_folds",
     "find_sinks",
     "measure_stats",
+    "weigh_tokens",
 ]

@@ -12,7 +12,7 @@ FOLDS = 8
 HELD_OUT = FOLDS
 """The fold of the text that only scores the fit."""
 EXCLUDED = -1
-"""The fold of the tokens that nothing reads, such as padding and attention sinks."""
+"""The fold of the tokens that nothing reads, such as padding."""
 _HELD_OUT_SHARE = 0.1
 """More text steadies the held-out scores, and leaves less to fit on."""
 

@@ -18,7 +18,6 @@ class Latents:
     values: csr_array
     """The axes are [token, feature]. An excluded token's row is empty."""
     folds: Int[Tensor, " token"]
-    """The attention sinks of every checkpoint are excluded."""
     merged: tuple[Unidentified, ...] = ()
     """These groups of copies each share one column of `values`, and leave their others empty."""
 

@@ -11,8 +11,8 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from crosscoders.data.folds import EXCLUDED
+from crosscoders.data.outliers import find_sinks
 from crosscoders.data.source import PackedActivations, Source
-from crosscoders.data.statistics import find_sinks
 from crosscoders.dictionary.autoencoder import SparseAutoencoder
 from crosscoders.dictionary.duplicates import merge_copies
 from crosscoders.dictionary.encoder import Encoder, encode
@@ -34,7 +34,7 @@ class SharedEncoder:
     def __call__(
         self, source: Source, folds: Int[Tensor, " token"], workspace: Workspace
     ) -> tuple[csr_array, Int[Tensor, " token"]]:
-        """Return the [token, feature] code, and the folds with the anchors' attention sinks excluded."""
+        """Return the [token, feature] code, and the folds, less the sinks of anchors stored without a limit."""
         sinks = torch.zeros_like(folds, dtype=torch.bool)
 
         def note_sinks(span: slice, writes: PackedActivations) -> None:
@@ -51,6 +51,8 @@ class SharedEncoder:
         limits = [self.encoder.least_score, self.encoder.least_value]
         parts = vars(self.projection) | {name: getattr(autoencoder, name) for name in _WEIGHTS}
         parts |= {"merged_into": self.merged_into, "scale_and_limits": np.array([autoencoder.scale, *limits])}
+        usual_norms = enumerate(parts.pop("usual_norms"))
+        parts |= {f"usual_norm.{index}": norm for index, norm in usual_norms if norm is not None}
         save_file({name: torch.as_tensor(part).cpu().contiguous() for name, part in parts.items()}, path)
 
     @classmethod
@@ -58,8 +60,9 @@ class SharedEncoder:
         parts = load_file(path)
         scale, least_score, least_value = parts["scale_and_limits"].tolist()
         autoencoder = SparseAutoencoder(scale=scale, **{name: parts[name].to(workspace.device) for name in _WEIGHTS})
+        usual_norms = [parts.get(f"usual_norm.{index}") for index in range(len(parts["anchors"]))]
         return cls(
-            Projection(parts["anchors"].tolist(), parts["means"], parts["bases"], parts["whitening"]),
+            Projection(parts["anchors"].tolist(), parts["means"], parts["bases"], parts["whitening"], usual_norms),
             Encoder(autoencoder, least_score, least_value, SHRINKAGE, workspace.fast_type),
             parts["merged_into"].numpy(),
         )

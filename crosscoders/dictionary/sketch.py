@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Real
 from torch import Tensor
 
 from crosscoders.data.layout import Layout
+from crosscoders.data.outliers import UsualNorm, limit_deviations, limit_packed
 from crosscoders.data.source import PackedActivations, Source, read_centred
 from crosscoders.data.statistics import ActivationStats
 from crosscoders.runtime.workspace import Workspace, take_rows
@@ -43,7 +44,7 @@ _NULL_EIGENVALUE = 1e-7
 
 @dataclass(frozen=True)
 class Projection:
-    """It takes the anchor checkpoints' activations r to the sketch, whitening · Σ_anchor (r − mean) @ basis."""
+    """It takes the anchor checkpoints' activations r to the sketch, whitening · Σ_anchor limited(r − mean) @ basis."""
 
     anchors: list[int]
     """These are the checkpoints' indices in the source."""
@@ -51,21 +52,25 @@ class Projection:
     bases: Float[Tensor, "anchor width rank"]
     """They include each component's scaling and emphasis."""
     whitening: Float[Tensor, " rank"]
+    usual_norms: list[UsualNorm]
+    """Each anchor's outlying writes are limited by its own."""
 
     def __call__(
         self, source: Source, workspace: Workspace, watch: Callable[[slice, PackedActivations], None] | None = None
     ) -> Float[Tensor, "token rank"]:
-        """Project every token. One checkpoint is read at a time, and `watch` is shown its activations."""
+        """Project every token. One checkpoint is read at a time, and `watch` is shown those that have no limit."""
         projected = workspace.zeros(source.spans[-1].stop, len(self.whitening))
         for index, checkpoint in enumerate(workspace.progress(self.anchors, "Sketching")):
             basis = self.bases[index].to(workspace.device, workspace.fast_type)
             float_basis = basis.float()
-            mean = self.means[index].to(workspace.device)
+            mean, usual_norm = self.means[index].to(workspace.device), self.usual_norms[index]
             chunks = read_centred(source, checkpoint, source.spans, mean)
             for span, (values, origin) in zip(source.spans, chunks, strict=True):
                 product = torch.addmm((origin @ float_basis).to(basis), values.to(basis), basis)
+                rows, limited = limit_packed(PackedActivations(values, origin), source.layout, usual_norm)
+                product[rows] = limited.to(basis) @ basis
                 projected[span] += product.to(projected.device)
-                if watch:
+                if watch and usual_norm is None:
                     watch(span, PackedActivations(values, origin + mean))
         return projected.mul_(self.whitening.to(projected.device))
 
@@ -118,7 +123,8 @@ def sketch(
         scaled[index] = bases[index].to(workspace.device) * factor[:, None]
     del bases
     means = torch.stack([stats.mean for stats in anchors.values()])
-    projection = Projection(list(anchors), means, scaled, whitening=torch.ones(scaled.shape[2]))
+    usual_norms = [stats.usual_norm for stats in anchors.values()]
+    projection = Projection(list(anchors), means, scaled, torch.ones(scaled.shape[2]), usual_norms)
     projected = projection(source, workspace)
     whitening = _choose_whitening(projected, training)
     return Sketch(replace(projection, whitening=whitening), projected.mul_(whitening), metrics)
@@ -184,7 +190,7 @@ def _sample(
     generator: torch.Generator,
     workspace: Workspace,
 ) -> Float[Tensor, "anchor row width"]:
-    """Read, centre and scale up to `size` random training tokens, from only as many spans as give a varied pool."""
+    """Centre, limit and scale up to `size` random training tokens, from only as many spans as give a varied pool."""
     spans = [span for span in source.spans if training[span].any()]
     wanted = math.ceil(len(spans) * _POOL_PER_SAMPLE * size / int(training.sum()))
     spans = [spans[index] for index in spread_evenly(len(spans), wanted)]
@@ -199,7 +205,9 @@ def _sample(
         chunks = read_centred(source, checkpoint, spans, stats.mean.to(workspace.device))
         targets = sample[index].split([len(taken) for taken in rows])
         for taken, (values, origin), target in zip(rows, chunks, targets, strict=True):
-            target.copy_(PackedActivations(values.index_select(0, taken), origin).restored().mul_(factor))
+            deviations = PackedActivations(values.index_select(0, taken), origin).restored()
+            limit_deviations(deviations, source.layout, stats.usual_norm)
+            target.copy_(deviations.mul_(factor))
     return sample
 
 

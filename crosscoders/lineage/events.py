@@ -110,17 +110,25 @@ class _Namer:
         return "; ".join(parts)
 
     def _from_or_to_nothing(self, event: Event, absent: int, present: int) -> Event:
-        """Name a birth or a death, unless other features account for it.
+        """Name a birth or a death, unless it rests on a few tokens or other features account for it.
 
         The feature is held at the step `present`, and not at the step `absent`.
         """
         feature = event.feature
-        verdict = self._judge_by_others(feature, absent, present) or self._judge_by_readability(
-            feature, absent, present
+        verdict = (
+            self._judge_by_support(feature, present)
+            or self._judge_by_others(feature, absent, present)
+            or self._judge_by_readability(feature, absent, present)
         )
         return replace(
             event, kind=verdict.kind, related=verdict.related, evidence=f"{event.evidence}; {verdict.reason}"
         )
+
+    def _judge_by_support(self, feature: int, present: int) -> _Verdict | None:
+        """Return None if some edge that holds the feature rests on more than a few tokens and documents."""
+        if (self._edges[present, :, feature] & self._traces.supported[present, :, feature].numpy()).any():
+            return None
+        return _Verdict("undecided", "it rests on a few tokens or documents")
 
     def _judge_by_others(self, feature: int, absent: int, present: int) -> _Verdict | None:
         """Return None unless the features that are held at both steps account for this one."""
@@ -198,7 +206,9 @@ class _Namer:
             best = readable[mean.argmax()]
             if (readable[0] < _LEAST_READABLE).all() and (best >= _WELL_READABLE).all():
                 step = int(np.argmax(mean >= mean.max() / 2))
-                yield self._event(step, feature, "birth", self._describe_readable(readable[0], best))
+                birth = _Verdict("birth", self._describe_readable(readable[0], best))
+                verdict = self._judge_by_support(feature, step) or birth
+                yield self._event(step, feature, verdict.kind, verdict.reason)
             else:
                 yield self._event(0, feature, "innate", "held from the first checkpoint")
 

@@ -16,6 +16,7 @@ from crosscoders.data.folds import FOLDS, is_training
 from crosscoders.data.statistics import ActivationStats
 from crosscoders.dictionary.latents import Latents
 from crosscoders.lineage.readability import Readability
+from crosscoders.lineage.support import Support
 from crosscoders.strength.jackknife import Strength
 from crosscoders.strength.measure import StrengthMeter
 from crosscoders.tensors import cut_spans, reciprocal
@@ -57,6 +58,8 @@ class Traces:
     """It is stacked over the steps."""
     energy: Float[Tensor, "step component feature"]
     """Σ‖r‖² where the feature fires, in the checkpoint's own units."""
+    supported: Bool[Tensor, "step component feature"]
+    """Whether the edge's measurement rests on more than a few tokens and documents. See `Support`."""
     readable: Float[Tensor, "step half feature"]
     """The share of the feature's variance that the activations give. See `Readability`."""
     knows_tokens: bool
@@ -87,12 +90,14 @@ def measure_traces(
     workspace = meter.workspace
     readability = Readability(latent_moments, code.values, code.folds, tokens, workspace)
     series_writes = workspace.zeros(len(series_stats), _QUARTERS, latent_moments.features, meter.source.layout.width)
-    strengths, energies, readable, alike = [], [], [], []
+    strengths, energies, supported, readable, alike = [], [], [], [], []
     for step in workspace.progress(range(len(series_stats)), "Tracing features"):
-        measured = meter.measure(step, series_stats[step], readability.watch)
+        support = Support(latent_moments, series_stats[step])
+        measured = meter.measure(step, series_stats[step], readability.watch, support.watch)
         moments = measured.moments
         strengths.append(measured.strength)
         energies.append((moments.firing_energy[:FOLDS].sum(0) * moments.scale.square()).T.cpu())
+        supported.append(support.measure())
         readable.append(readability.measure(moments, series_stats[step].mean))
         writes = meter.regression.solve_by_parts(moments.cross, _QUARTERS).mul_(latent_moments.mean[:, None])
         series_writes[step] = writes
@@ -101,6 +106,7 @@ def measure_traces(
     return Traces(
         strength=Strength.stack(strengths),
         energy=torch.stack(energies),
+        supported=torch.stack(supported),
         readable=torch.stack(readable),
         knows_tokens=tokens is not None,
         parallel=_measure_pairs(torch.cat(alike).unique(dim=0), series_writes, workspace.device),

@@ -63,18 +63,16 @@ class StrengthMeter:
         return DecoderRegression(self.latent_moments)
 
     def without_sinks(self, stats: ActivationStats) -> "StrengthMeter":
-        """Return a meter that also leaves out the attention sinks of a checkpoint that the code has not seen."""
+        """Return a meter that also leaves out the sinks of a checkpoint that was stored without a limit."""
         folds = self.code.folds.masked_fill(stats.sinks, EXCLUDED)
         if folds.equal(self.code.folds):
             return self
         return StrengthMeter(self.source, Latents(self.code.values, folds), self.workspace)
 
-    def measure(
-        self, checkpoint: int, stats: ActivationStats, watch: SpanWatcher | None = None
-    ) -> CheckpointMeasurement:
-        """Read a checkpoint once. `watch` is shown each span's activations, less the mean in `stats`."""
+    def measure(self, checkpoint: int, stats: ActivationStats, *watchers: SpanWatcher) -> CheckpointMeasurement:
+        """Read a checkpoint once. `watchers` are shown each span's limited activations, less the mean in `stats`."""
         regression = self.regression  # inverted first, while no checkpoint's sums take up memory
-        moments = self.latent_moments.moments(checkpoint, stats, watch)
+        moments = self.latent_moments.moments(checkpoint, stats, *watchers)
         strength, decoders = measure_strength(regression, moments)
         variance = moments.energy[HELD_OUT]
         error = regression.held_out_error(decoders, moments.cross[HELD_OUT], variance)

@@ -1,15 +1,16 @@
 """The sums that stand in for the activations: AᵀA once, and AᵀR from one pass over each checkpoint."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from scipy.sparse import csr_array, hstack
 from torch import Tensor
 
 from crosscoders.data.folds import EXCLUDED, FOLDS
+from crosscoders.data.outliers import limit_deviations
 from crosscoders.data.source import Source, read_centred
 from crosscoders.data.statistics import ActivationStats
 from crosscoders.sparse import CsrPattern
@@ -20,7 +21,7 @@ SpanWatcher = Callable[[slice, Float[Tensor, "token width"]], None]
 
 @dataclass(frozen=True)
 class Moments:
-    """These are one checkpoint's sums, with its activations R centred and scaled on the training tokens.
+    """These are one checkpoint's sums, with its activations R limited, and centred and scaled on the training tokens.
 
     The fold axis ends with the held-out text.
     """
@@ -35,6 +36,10 @@ class Moments:
     """This is Σ‖r‖² over all tokens."""
     firing_energy: Float[Tensor, "fold feature component"]
     """This is Σ‖r‖² over the tokens where the feature fires, with r taken about the mean in `ActivationStats`."""
+    limited: Int[Tensor, " component"]
+    """This is the number of usable tokens on which the component's write was outlying."""
+    limited_tokens: int
+    """This is the number on which any component's was."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +65,16 @@ class LatentMoments:
     """This is Σa², not centred."""
     gram: Float[Tensor, "fold feature feature"]
     """This is AᵀA, centred on ā."""
+    blocks: dict[int, list[_Block]]
+    """Each span's blocks are kept under its first token."""
 
     def __init__(self, codes: csr_array, folds: Int[Tensor, " token"], source: Source, device: torch.device) -> None:
         self.source = source
         self.device = device
         self.features = codes.shape[1]
+        self._usable = (folds != EXCLUDED).to(device)
         products = torch.zeros(FOLDS + 1, self.features + 1, self.features + 1, device=device)
-        self._blocks = [self._add_span(products, codes[span], folds[span]) for span in source.spans]
+        self.blocks = {span.start: self._add_span(products, codes[span], folds[span]) for span in source.spans}
         self.counts = products[:, -1, -1].clone()
         sums = products[:, -1, :-1].clone()
         self.mean = sums[:FOLDS].sum(0) / self.counts[:FOLDS].sum()
@@ -101,13 +109,13 @@ class LatentMoments:
             product[:-1].addr_(self.mean, product[-1], alpha=-1).addr_(centred_sum, mean, alpha=-1)
         return products[:, :-1]
 
-    def moments(self, checkpoint: int, stats: ActivationStats, watch: SpanWatcher | None = None) -> Moments:
-        """Read a checkpoint once. `watch` is shown each span's activations, less the mean in `stats`."""
+    def moments(self, checkpoint: int, stats: ActivationStats, *watchers: SpanWatcher) -> Moments:
+        """Read a checkpoint once. `watchers` are shown each span's limited activations, less the mean in `stats`."""
         layout = self.source.layout
         origin = stats.mean.to(self.device)
-        cross, energy = self._sum_checkpoint(checkpoint, origin, watch)
+        cross, energy, limited = self._sum_checkpoint(checkpoint, stats, watchers)
 
-        # The origin is near the mean but not on it, because the code leaves out other checkpoints' sinks too.
+        # The origin is near the mean but not on it, because the limit on outliers was known only once the origin was.
         sums = cross[:, -1]
         tokens = self.counts[:FOLDS].sum()
         shift = sums[:FOLDS].sum(0) / tokens
@@ -121,24 +129,33 @@ class LatentMoments:
             cross=self._centre(cross, shift).mul_(layout.spread(factor)),
             energy=centred_energy * factor * factor,
             firing_energy=energy[:, :-1] * factor * factor,
+            limited=limited.sum(0).cpu(),
+            limited_tokens=int(limited.any(1).sum()),
         )
 
     def _sum_checkpoint(
-        self, checkpoint: int, origin: Float[Tensor, " width"], watch: SpanWatcher | None
-    ) -> tuple[Float[Tensor, "fold padded width"], Float[Tensor, "fold padded component"]]:
-        """Return Σ[a, 1]rᵀ, and Σ‖r‖² where each feature fires, for r the activations less `origin`."""
+        self, checkpoint: int, stats: ActivationStats, watchers: Sequence[SpanWatcher]
+    ) -> tuple[
+        Float[Tensor, "fold padded width"], Float[Tensor, "fold padded component"], Bool[Tensor, "outlier component"]
+    ]:
+        """Return Σ[a, 1]rᵀ, Σ‖r‖² where each feature fires, and which writes were limited on each token that had any.
+
+        Here r is the limited activations, less the mean in `stats`.
+        """
         layout = self.source.layout
         spans = self.source.spans
         cross = torch.zeros(FOLDS + 1, self.features + 1, layout.width, device=self.device)
         energy = torch.zeros(FOLDS + 1, self.features + 1, len(layout.components), device=self.device)
         buffer = torch.empty(max(span.stop - span.start for span in spans), layout.width, device=self.device)
-        chunks = read_centred(self.source, checkpoint, spans, origin)
-        for span, blocks, packed in zip(spans, self._blocks, chunks, strict=True):
+        chunks = read_centred(self.source, checkpoint, spans, stats.mean.to(self.device))
+        outliers = []
+        for span, packed in zip(spans, chunks, strict=True):
             chunk = packed.restored(buffer)
-            if watch:
+            token_energy, limited = limit_deviations(chunk, layout, stats.usual_norm)
+            outliers.append(limited[limited.any(1) & self._usable[span]])
+            for watch in watchers:
                 watch(span, chunk)
-            token_energy = layout.energy(chunk)
-            for block in blocks:
+            for block in self.blocks[span.start]:
                 block.pattern.add_product(cross[block.fold], block.values, chunk)
                 energy[block.fold] += block.pattern.matmul(torch.ones_like(block.values), token_energy)
-        return cross, energy
+        return cross, energy, torch.cat(outliers)

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from crosscoders import Workspace
-from crosscoders.data import find_sinks
+from crosscoders.data import weigh_tokens
 from crosscoders.runtime import computing_in
 from crosscoders.tensors import spread_evenly
 from tdyn.model.hooked import HookedCheckpoint
@@ -29,7 +29,7 @@ def choose_precision(
 ) -> str:
     """Give the first of "bf16", "tf32" (on a GPU) and "fp32" in which every component agrees with fp32.
 
-    They are compared on the usable tokens of a sample of the probe, without its attention sinks.
+    They are compared on the usable tokens of a sample of the probe, without those that have an outlying write.
     """
     layout = hooked.layout
     rows = spread_evenly(len(ids), max(_SAMPLE_TOKENS // ids.shape[1], 1))
@@ -42,7 +42,8 @@ def choose_precision(
             return hooked.read(ids[rows])
 
     exact = read("fp32")
-    keep = keep & ~find_sinks(layout.energy(exact), layout, keep)
+    _, weights = weigh_tokens(exact, layout, keep)
+    keep = keep & (weights == 1).all(1)
     allowed = _TOLERANCE**2 * layout.total(exact[keep].var(0, correction=0))
     for precision in ("bf16", "tf32") if hooked.device.type == "cuda" else ("bf16",):
         if (layout.total((read(precision) - exact)[keep].square_().mean(0)) <= allowed).all():

@@ -1,10 +1,9 @@
-import numpy as np
 import pytest
 import torch
 
 import crosscoders
 from crosscoders import InputError, Workspace
-from crosscoders.data.folds import EXCLUDED, HELD_OUT, is_training
+from crosscoders.data.folds import HELD_OUT, is_training
 from crosscoders.planted import plant, score_recovery
 from tests.conftest import CPU
 
@@ -87,14 +86,17 @@ def test_a_constant_component_holds_nothing(constant):
     assert 0 < fit.fvu < 0.3
 
 
-def test_sinks_of_any_checkpoint_are_left_out_of_all():
+def test_massive_writes_keep_their_tokens_and_neither_flatter_fvu_nor_inflate_the_scale():
     planted = small()
     clean = crosscoders.fit(planted.checkpoints, workspace=CPU, **SIZES)
-    planted.checkpoints[1]["L0.MLP"][::100, 0] = 3e4
+    planted.checkpoints[1]["L0.MLP"][::20, 0] = 3e4
     fit = crosscoders.fit(planted.checkpoints, workspace=CPU, **SIZES)
-    assert (fit.code.folds[::100] == EXCLUDED).all()
-    assert fit.code.values[np.arange(0, 6000, 100)].nnz == 0
+    assert fit.code.folds.equal(clean.code.folds)
+    assert fit.limited_tokens.tolist() == [0, 300, 0]
+    assert fit.limited[1, fit.layout.names.index("L0.MLP")] == fit.limited.sum() == 300
+    torch.testing.assert_close(fit.scale, clean.scale, rtol=0.1, atol=0)
     assert fit.fvu == pytest.approx(clean.fvu, abs=0.04)
+    assert (fit.error / fit.variance >= 0.8 * clean.error / clean.variance)[1].all()
 
 
 def test_one_checkpoint_can_be_fitted():

@@ -7,6 +7,8 @@ from scipy.sparse import csr_array
 
 import crosscoders
 from benchmarks.planted_events import plant_events, score_events
+from crosscoders.data.source import TensorSource
+from crosscoders.data.statistics import measure_series_stats
 from crosscoders.dictionary.latents import Latents
 from tests.conftest import CPU
 
@@ -103,3 +105,27 @@ def test_wide_activations_are_read_in_blocks(planted, fit, monkeypatch):
     features = np.arange(planted.codes.shape[1])
     assert verdicts(blocked, features) == verdicts(whole, features)
     assert not torch.equal(blocked.traces.readable, whole.traces.readable)
+
+
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [("spread", "birth"), ("few tokens", "undecided"), ("few strong", "undecided"), ("few documents", "undecided")],
+)
+def test_a_birth_needs_more_than_a_few_tokens_and_documents(case, kind):
+    generator = torch.Generator().manual_seed(0)
+    folds = torch.arange(9216) // 128 % 9
+    codes = (torch.rand(9216, 8, generator=generator) < 0.3).float()
+    codes[:, 0] = 0
+    spread, few = torch.arange(0, 9216, 96), torch.arange(12) * 128 + 5
+    documents = torch.cat([torch.arange(32) + 128 * document for document in (0, 2, 5)])
+    codes[{"few tokens": few, "few documents": documents}.get(case, spread), 0] = 1
+    if case == "few strong":
+        codes[spread, 0], codes[few, 0] = 0.3, 1
+    directions = torch.randn(8, 32, generator=generator) * torch.tensor([4.0, *[1] * 7])[:, None]
+    noise = 0.1 * torch.randn(9216, 32, generator=generator)
+    source = TensorSource([{"L0.MLP": codes[:, first:] @ directions[first:] + noise} for first in (1, 0)])
+    code = Latents(csr_array(codes), folds)
+    lineage = crosscoders.trace_source(source, measure_series_stats(source, folds, 2), code, 0.1, None, CPU)
+    (event,) = (event for event in lineage.events() if event.feature == 0)
+    assert (event.step, event.kind) == (1, kind)
+    assert ("rests on a few" in event.evidence) == (kind == "undecided")
