@@ -42,7 +42,7 @@ from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.pilots import Pilot
 from tdyn.stages.cutoff.request import ForecastRequest, make_request
 from tdyn.stages.cutoff.stored_outcomes import unscored_steps
-from tdyn.stages.extract import extract_series
+from tdyn.stages.extract import extract_checkpoints, extract_series
 from tdyn.stages.fit import fit_series
 from tdyn.stages.fitting.code import encode_texts
 from tdyn.stages.forecast import forecast_series
@@ -331,6 +331,7 @@ class Pipeline:
                 chosen, fit = make_task(wanted, self.config, source), self._stored_fit()
                 index = self._index_of(step, fit)
                 with self._locked():
+                    extract_checkpoints(self._context(), [index])  # another config's may have taken its place
                     decoders = checkpoint_decoders(source, fit, index, [*self._tasks, chosen])
                 runner = AblationRunner(held.enter_context(source.hooked(index)), decoders, chosen.test, wanted.to)
             yield Experiment(runner, chosen.floor, self.config.seed)

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from crosscoders.data import find_sinks
+from crosscoders.data import ActivationStats, find_sinks
 from crosscoders.dictionary import Readout
 from crosscoders.tensors import reciprocal
 from tdyn.causal.metrics import Examples
@@ -42,7 +42,9 @@ class CheckpointDecoders:
     """They are zero where the edge is absent."""
     mask: Bool[np.ndarray, "component feature"]
     readout: Readout
-    """It gives â from (writes − mean) · inverse_scale."""
+    """It gives â from (limited writes − mean) · inverse_scale."""
+    stats: ActivationStats | None = None
+    """They limit outlying writes as the fit did. Where they have no limit, the fit left attention sinks out."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,13 @@ Edit = Mapping[int, Removal]
 
 class _Reading(NamedTuple):
     writes: Float[Tensor, "row position width"]
+    limited: Float[Tensor, "row position width"]
     code: Float[Tensor, "row position feature"]
     editable: Bool[Tensor, "row position 1"]
 
 
 class AblationRunner:
-    """Some examples run through a checkpoint, ready to be ablated. Attention sinks are never edited.
+    """Some examples run through a checkpoint, ready to be ablated. The code and means are of limited writes.
 
     `edges`, `components` and `splices` make edits, and `ablate` runs them. `to` is the baseline that an ablation sets
     its target to: by default the mean on these examples, or else the mean on the probe, zero, or the value on the
@@ -89,7 +92,7 @@ class AblationRunner:
         rows = torch.arange(len(examples.ids))
         self._batches = rows.split(hooked.batch_rows(examples.ids))
         self.gradient_batches = rows.split(hooked.gradient_rows(examples.ids))
-        self._writes, self._raw_code, self._editable = self._read(examples.ids)
+        self._writes, self._limited, self._raw_code, self._editable = self._read(examples.ids)
         self._subtract_baseline(to)
         self._streams = hooked.streams(examples.ids)
         self._unedited = example_losses(hooked, examples)
@@ -99,21 +102,24 @@ class AblationRunner:
         layout = self.hooked.layout
         writes = self.hooked.read(ids)
         usable = self.examples.editable.flatten().to(writes.device)
-        if usable.any():
+        stats, limited = self.dictionary.stats, writes
+        if stats and stats.usual_norm is not None:
+            limited = stats.limit(writes.clone(), layout)
+        elif usable.any():
             usable = usable & ~find_sinks(layout.energy(writes), layout, usable)
-        code = self.dictionary.readout((writes - self.dictionary.mean) * self.dictionary.inverse_scale)
+        code = self.dictionary.readout((limited - self.dictionary.mean) * self.dictionary.inverse_scale)
         by_row = partial(rearrange, pattern="(row position) column -> row position column", row=len(ids))
-        return _Reading(by_row(writes), by_row(code), by_row(usable[:, None]))
+        return _Reading(by_row(writes), by_row(limited), by_row(code), by_row(usable[:, None]))
 
     def _subtract_baseline(self, to: Baseline) -> None:
         """Set `deviation`, `code` and `steady`."""
         if to == "counterfactual":
             assert self.examples.counterfactual is not None
-            write_baseline, code_baseline, also_editable = self._read(self.examples.counterfactual)
+            write_baseline, _, code_baseline, also_editable = self._read(self.examples.counterfactual)
             self._editable = self._editable & also_editable
         elif to == "mean":
             weights = self._editable.flatten() / self._editable.sum().clamp_min(1)
-            write_baseline = weights @ rearrange(self._writes, "row position width -> (row position) width")
+            write_baseline = weights @ rearrange(self._limited, "row position width -> (row position) width")
             code_baseline = weights @ rearrange(self._raw_code, "row position feature -> (row position) feature")
         else:
             kept = to == "probe_mean"  # the other choice is zero
@@ -177,7 +183,7 @@ class AblationRunner:
 
     def splices(self) -> list[Edit]:
         """Make two edits, which replace every component by its masked reconstruction and by its mean on the probe."""
-        centred = self._writes - self.dictionary.mean
+        centred = self._limited - self.dictionary.mean
         error = centred - (self._raw_code - self.dictionary.readout.mean) @ self.dictionary.decoders
         everything = range(len(self.hooked.layout.names))
         return [self.components(everything, amounts * self._editable) for amounts in (error, centred)]

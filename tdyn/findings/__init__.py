@@ -4,6 +4,7 @@ from tdyn.findings.arrivals import describe_arrivals
 from tdyn.findings.finding import Finding
 from tdyn.findings.forecasts import describe_forecasts
 from tdyn.findings.lineage import describe_lineage
+from tdyn.findings.outliers import describe_outliers
 from tdyn.findings.presence import describe_presence
 from tdyn.findings.use import describe_heads, describe_use
 from tdyn.results.counts import edges_by_domain, events_by_step
@@ -21,6 +22,7 @@ def linked_findings(run: Run) -> list[Finding]:
         ("intervene", describe_use),
         (None, describe_forecasts),
         ("fit", describe_presence),
+        ("fit", describe_outliers),
     ]
     described = [finding for stage, describe in parts if stage is None or run.has(stage) for finding in describe(run)]
     return sorted(described, key=lambda finding: not finding.leading)

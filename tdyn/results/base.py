@@ -78,7 +78,7 @@ class RunBase:
 
     @property
     def about(self) -> dict[str, Any]:
-        """This holds the fit's steps, components, settings, learned prior, unit of exposure, and count of sinks."""
+        """This holds the fit's steps, components, settings, learned prior, unit of exposure, and outliers."""
         return self._fit.about
 
     @property

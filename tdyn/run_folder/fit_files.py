@@ -16,12 +16,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from crosscoders import Layout, Settings
+from crosscoders.data import ActivationStats
 from crosscoders.fitting import Solution
 from crosscoders.presence import to_mask
 from crosscoders.strength import Measurements, Strength, fvu_by_component
 from tdyn.files import link_or_copy, read_json, write_json
 from tdyn.run_folder import names
 from tdyn.run_folder.code_files import StoredCode
+from tdyn.run_folder.extract_files import StoredExtraction
 from tdyn.run_folder.store import Store
 
 _ABOUT, _ARRAYS = "fit.json", "arrays.safetensors"
@@ -90,7 +92,19 @@ def save_extended_fit(
     for step in stored.steps:
         link_or_copy(_decoders_file(stored.folder, step), _decoders_file(folder, step))
     by_step = {name: stored.about[name] + about[name][later] for name in ("steps", "precision")}
+    by_step["limited"] = _extend_limited(stored, _describe(fit)["limited"], later)
     _save(folder, arrays, stored.about | by_step | {"features_until": stored.features_until}, tables)
+
+
+def _extend_limited(stored: "StoredFit", new: dict[str, Any], later: slice) -> dict[str, Any]:
+    """Join the counts of limited writes. A component that is not listed has none, nor has a fit from 0.4.0."""
+    none_before, none_later = [0] * len(stored.steps), [0] * len(new["tokens"])
+    old = stored.about.get("limited", {"tokens": none_before, "components": {}})
+    components = {
+        name: old["components"].get(name, none_before) + new["components"].get(name, none_later)[later]
+        for name in old["components"] | new["components"]
+    }
+    return {"tokens": old["tokens"] + new["tokens"][later], "components": components}
 
 
 def _by_step(fit: Solution) -> dict[str, Float[Tensor, "step ..."]]:
@@ -118,7 +132,11 @@ def _save(folder: Path, arrays: dict[str, Tensor], about: dict[str, Any], tables
 
 def _describe(fit: Solution) -> dict[str, Any]:
     weights = {name: getattr(fit.presence, name) for name in ("power", "tilt", "warp", "overlap")}
+    limited = {
+        name: counts for name, counts in zip(fit.layout.names, fit.limited.T.tolist(), strict=True) if any(counts)
+    }
     return {
+        "limited": {"tokens": fit.limited_tokens.tolist(), "components": limited},
         "components": {component.name: component.width for component in fit.layout.components},
         "settings": asdict(fit.settings),
         "prior": fit.presence.prior.describe(fit.layout) | weights,
@@ -130,6 +148,7 @@ class StoredFit:
     """The fit that the folder holds. The store says whether it is published, and which inputs it was made from."""
 
     def __init__(self, store: Store) -> None:
+        self._store = store
         self.folder, self.code = store.folder / names.FIT, StoredCode(store)
 
     @classmethod
@@ -166,6 +185,10 @@ class StoredFit:
 
     def mask(self, step: int) -> Bool[np.ndarray, "component feature"]:
         return to_mask(self.arrays["presence"][self.steps.index(step)])
+
+    def stats(self, step: int) -> ActivationStats:
+        """Give the statistics by which the fit limited this checkpoint's outlying writes."""
+        return StoredExtraction(self._store, step).stats
 
     def mean_and_scale(self, step: int) -> tuple[Float[np.ndarray, " width"], Float[np.ndarray, " component"]]:
         """Give the mean in `layout`'s columns, and each component's standard deviation per dimension."""

@@ -33,18 +33,12 @@ def checkpoint_decoders(source: Activations, fit: StoredFit, index: int, tasks: 
     inverse_scale = source.layout.spread(reciprocal(scale))
     code = fit.code.token_latents
     chosen = choose_tokens(_free_tokens(code, tasks), source.context, source.layout.width)
-    inputs = (_scaled(writes, mean, inverse_scale) for writes in _read_tokens(source, index, chosen))
+    stats, chunks = fit.stats(step), _read_tokens(source, index, chosen)
+    inputs = (stats.limit(writes, source.layout).sub_(mean).mul_(inverse_scale) for writes in chunks)
     directions = [fit.directions(step, name, residual=False) for name in source.layout.names]
     decoders = torch.from_numpy(np.concatenate(directions, axis=1)).to(device)
     readout = fit_readout(inputs, code.values[chosen], decoders * inverse_scale, fit.settings.active, source.workspace)
-    return CheckpointDecoders(mean, inverse_scale, decoders, fit.mask(step), readout)
-
-
-def _scaled(
-    writes: Float[Tensor, "token width"], mean: Float[Tensor, " width"], inverse_scale: Float[Tensor, " width"]
-) -> Float[Tensor, "token width"]:
-    """Turn writes into the readout's inputs, in place."""
-    return writes.sub_(mean).mul_(inverse_scale)
+    return CheckpointDecoders(mean, inverse_scale, decoders, fit.mask(step), readout, stats)
 
 
 def _free_tokens(code: TokenLatents, tasks: Sequence[Task]) -> Bool[np.ndarray, " token"]:

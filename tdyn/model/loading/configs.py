@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tdyn.inputs.series.checkpoints import Checkpoint
+from tdyn.inputs.series.state_dicts import NANOGPT, TRANSFORMER_LENS
 from tdyn.model.loading.faults import reading
-from tdyn.model.loading.tensor_names import NANOGPT_ADVICE, TRANSFORMER_LENS_ADVICE
 
 _WITHOUT_EFFECT = re.compile(
     "|".join(
@@ -29,7 +29,7 @@ _ALWAYS_READ = frozenset({"model_type", "rope_parameters", "is_causal"})
 """transformers obeys these whether or not an architecture declares them."""
 _WHEN_ABSENT = {"partial_rotary_factor": 1.0, "is_causal": True}
 _SAME_FUNCTION = {"gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh", "swish": "silu"}
-_FOREIGN_KEYS = {"block_size": NANOGPT_ADVICE, "d_head": TRANSFORMER_LENS_ADVICE}
+_FOREIGN_KEYS = {"block_size": f"It is {NANOGPT}", "d_head": f"It is {TRANSFORMER_LENS}"}
 
 
 def load_model_config(checkpoint: Checkpoint) -> Any:

@@ -52,9 +52,7 @@ def encode_texts(texts: Sequence[str], source: ModelActivations, fit: StoredFit)
     encoder = fit.code.encoder(source.workspace)
     anchors = [fit.steps[index] for index in encoder.projection.anchors]
     if absent := [step for step in anchors if step not in source.steps]:
-        raise InputError(
-            f"the series lacks step {absent[0]}, one of the checkpoints that encoding runs"
-        )
+        raise InputError(f"the series lacks step {absent[0]}, one of the checkpoints that encoding runs")
     encoder = replace(encoder, projection=replace(encoder.projection, anchors=list(map(source.steps.index, anchors))))
     other = source.on_text(tokenize_whole([Document(text) for text in texts], source.tokenizer, source.context))
     values, folds = encoder(other, other.folds, source.workspace)

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 from crosscoders.data.folds import EXCLUDED
 from tdyn import InputError
 from tdyn.config.schema import ProbeConfig
+from tdyn.findings import findings
 from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.documents import read_documents
 from tdyn.inputs.probe.encoding import PADDING
@@ -224,7 +225,7 @@ def test_more_padding_changes_no_result(series, tmp_path):
     assert padded.fvu == pytest.approx(tight.fvu, rel=0.1)
 
 
-def test_a_sink_in_mid_text_neither_reaches_the_dictionary_nor_flatters_fvu(series, finished, tmp_path):
+def test_a_sink_in_mid_text_is_kept_and_does_not_flatter_fvu(series, finished, tmp_path):
     source = pipeline(series, tmp_path).source
     sink = source.tokenizer.convert_tokens_to_ids("likes")
     # One channel of the last MLP fires massively on that token alone, at the last checkpoint.
@@ -235,7 +236,9 @@ def test_a_sink_in_mid_text_neither_reaches_the_dictionary_nor_flatters_fvu(seri
     weights[mlp + "dense_h_to_4h.bias"][0], weights[mlp + "dense_4h_to_h.weight"][:, 0] = -480, 10
     save_file(weights, path, metadata={"format": "pt"})
     run = pipeline(series, tmp_path / "out").fit()
-    assert run.about["sinks"] == (by_sequence(source.table, "token_id")[:, 1:] == sink).sum() > 100
-    assert sink not in set(run.tokens["token_id"])
+    assert run.about["limited"]["tokens"][-1] == (by_sequence(source.table, "token_id")[:, 1:] == sink).sum() > 100
+    assert run.about["sinks"] == 0
+    assert run.tokens["token_id"].equals(finished.tokens["token_id"])
+    assert any("Step 150 has the most" in sentence for sentence in findings(run))
     last = [(fit.held_out["error"] / fit.held_out["variance"])[-1, -1] for fit in (run, finished)]
     assert last[0] > 0.5 * last[1]

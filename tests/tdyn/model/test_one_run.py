@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tdyn import InputError
+from tdyn.findings import findings
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.weights.continuity import doubts, refuse_strangers
 from tdyn.model.weights.signature import Signature, are_strangers, same_run, sample_matrix, thinned
@@ -106,3 +107,5 @@ def test_a_series_that_never_changes_is_said_to_once(series, tmp_path, caplog):
         pipeline(series, tmp_path / "out", "series={path: ., steps: [0, 30]}").extract()
     pipeline(series, tmp_path / "out", "series={path: ., steps: [0, 30, 60]}").extract()
     assert caplog.text.count("are identical") == 1
+    run = pipeline(series, tmp_path / "out", "series={path: ., steps: [0, 30]}").fit()
+    assert any("shows nothing forming or changing" in sentence for sentence in findings(run))

@@ -40,6 +40,7 @@ def test_a_window_that_moves_on_keeps_its_features_and_scores_its_forecasts(seri
         assert run.events.query(f"step <= {last}").equals(events)
         np.testing.assert_array_equal(run.directions(0, "L1.MLP"), directions)
     assert run.losses["step"].tolist() == STEPS
+    assert len(run.about["limited"]["tokens"]) == len(run.about["precision"]) == len(STEPS)
     assert sorted(set(run.outcomes["step"])) == [90, 120, 150]
     assert run.forecast.attrs["shares_fit"]
     assert redone(out, pipeline(series, out, ONE_TASK).run) == set()
