@@ -14,9 +14,7 @@ _COPIED = {"effect": "effect", "method": "method", "edge": "largest_edge"}
 _SIDES = "before", "after"
 
 
-def refine_events(
-    events: pd.DataFrame, effects: pd.DataFrame, timeline: pd.DataFrame, removals: xr.Dataset
-) -> pd.DataFrame:
+def refine_events(events: pd.DataFrame, effects: pd.DataFrame, removals: xr.Dataset) -> pd.DataFrame:
     """Add the effect of removing the feature either side of each event, on the task where it changes most.
 
     `removals` is what `feature_removals` gives. A split or a merge becomes undecided if the effect of its features is
@@ -30,7 +28,7 @@ def refine_events(
     columns = ["kind", "evidence", "task", *(f"{name}_{side}" for name in _COPIED for side in _SIDES)]
     types = {f"{name}_{side}": "str" if name == "method" else float for name in _COPIED for side in _SIDES}
     added = pd.DataFrame(rows, events.index, columns=columns).astype(types | {"task": "str"})
-    return events.assign(**added, used=events["feature"].map(timeline.groupby("feature")["used"].min()))
+    return events.assign(**added)
 
 
 class _Refiner:

@@ -157,19 +157,36 @@ class Run(ForecastResults):
         return pd.concat(pieces).sort_values(order, kind="stable", ignore_index=True)
 
     @cached_property
-    def _judged_events(self) -> Judgement:
-        def judge() -> dict[str, pd.DataFrame]:
-            events = _with_tuples(self._table("lineage", "events", ["step", "feature"]))
-            if self.has("intervene"):
-                events = refine_events(events, self.effects, self.timeline, self.removals)
-            return {"events": events}
+    def _judged_events(self) -> list[Judgement]:
+        """There is one for each step, in order, which rests on lineage and on the effects either side of its events."""
 
-        return Judgement.of(self._store, "events", [self._finished("lineage"), self._records("intervene")], judge)
+        @cache
+        def refined() -> pd.DataFrame:
+            events = _with_tuples(self._table("lineage", "events", ["step", "feature"]))
+            return refine_events(events, self.effects, self.removals) if self.has("intervene") else events
+
+        def judge(step: int) -> dict[str, pd.DataFrame]:
+            return {"events": refined().query(f"step == {step}")}
+
+        lineage, records, steps = (
+            self._finished("lineage")[names.LINEAGE],
+            self._records("intervene"),
+            self.about["steps"],
+        )
+        ablations = [records.get(names.interventions(step), {}).get("id") for step in steps]
+        judgements = []
+        for index, step in enumerate(steps):
+            basis = lineage["id"], step in self.untraced, bool(records), ablations[max(index - 1, 0) : index + 1]
+            judgements.append(Judgement.of(self._store, f"events/step-{step}", basis, partial(judge, step)))
+        return judgements
 
     @cached_property
     def events(self) -> pd.DataFrame:
         """A row per event says what happened to a feature, refined by the effects where there are any."""
-        return _with_tuples(self._judged_events["events"])
+        events = _with_tuples(pd.concat([judged["events"] for judged in self._judged_events], ignore_index=True))
+        if not self.has("intervene") or self.effects.empty:
+            return events
+        return events.assign(used=events["feature"].map(self.timeline.groupby("feature")["used"].min()))
 
     @cached_property
     def features(self) -> pd.DataFrame:
@@ -217,7 +234,7 @@ class Run(ForecastResults):
 
     def judgements(self) -> list[Judgement]:
         effects = self._judged_effects if self.has("intervene") else []
-        return [*effects, *([self._judged_events] if self.has("lineage") else []), *super().judgements()]
+        return [*effects, *(self._judged_events if self.has("lineage") else []), *super().judgements()]
 
     def _with_verdicts(self, name: str) -> pd.DataFrame:
         verdicts = pd.concat([judged[name] for judged in self._judged_effects]).sort_values("task", kind="stable")

@@ -51,7 +51,7 @@ def refined(effects, events, ablated=(), steps=(0, 10, 20)):
     losses = pd.DataFrame({"task": "t", "step": steps})
     removals = feature_removals(effects, table(list(ablated), "exact"), losses, MASK)
     events = pd.DataFrame(events, columns=["step", "feature", "kind", "related"]).assign(evidence="")
-    return refine_events(events, effects, pd.DataFrame({"feature": [0, 1], "used": [10, 0]}), removals)
+    return refine_events(events, effects, removals)
 
 
 def test_an_event_has_an_effect_only_where_it_was_measured():

@@ -13,7 +13,6 @@ from tdyn.run_folder.store import MissingResult
 from tests.conftest import ROOT, cli, pipeline, redone
 
 TABLES = {
-    "lineage": ["events"],
     "intervene": ["effects", "feature_effects", "domain_effects", "coverage"],
     "backtest": ["predictions", "scores", "case_scores"],
     "outcomes": ["outcomes", "outcome_scores"],
@@ -28,11 +27,12 @@ def results_of(run):
         tables["code"] = pd.DataFrame({"feature": run.codes.indices, "value": run.codes.data})
     for stored in run.stored_forecasts:
         tables[stored.name] = stored.probability.to_series().reset_index()
-    if run.has("lineage") and not run.has("intervene"):
-        # Interventions add to what is known of an event, so until then only its place is settled.
-        del tables["events"]
     if run.has("lineage"):
+        # Interventions add to what is known of an event, and a later step may be the first that uses its feature.
         tables["event places"] = run.events[["step", "feature"]]
+        if run.has("intervene"):
+            ablated = run.events["step"].isin(run.losses["step"])
+            tables["events"] = run.events[ablated].drop(columns="used", errors="ignore")
     return {name: set(map(repr, table.itertuples(index=False))) for name, table in tables.items()}
 
 
@@ -95,7 +95,7 @@ def test_a_stage_that_only_adds_hides_nothing(toy, finished, out):
 
 def test_the_report_never_refits_and_needs_only_the_folder(series, finished, out, caplog, monkeypatch):
     assert redone(out, pipeline(series, out, "seed=1").report) == set()
-    assert "stored results, which had another seed" in caplog.text
+    assert "stored results, which had another series, probe, exposure, seed" in caplog.text
     shutil.rmtree(series)
     (out / "report.html").unlink()
     assert str(out / "report.html") in cli("report", out).stdout

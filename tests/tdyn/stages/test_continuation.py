@@ -37,7 +37,7 @@ def test_a_window_that_moves_on_keeps_its_features_and_scores_its_forecasts(seri
         last = presence["step"].max().item()
         assert run.presence.sel(step=slice(last)).equals(presence)
         assert run.effects.query(f"step <= {last}").equals(effects)
-        assert run.events.query(f"step <= {last}").equals(events)
+        assert run.events.query(f"step <= {last}").drop(columns="used").equals(events.drop(columns="used"))
         np.testing.assert_array_equal(run.directions(0, "L1.MLP"), directions)
     assert run.losses["step"].tolist() == STEPS
     assert len(run.about["limited"]["tokens"]) == len(run.about["precision"]) == len(STEPS)
