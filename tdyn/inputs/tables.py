@@ -1,12 +1,15 @@
 """CSV files as people and spreadsheets save them."""
 
 import csv
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
 from itertools import islice, zip_longest
+from lzma import LZMAError
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
+from zipfile import BadZipFile
 
 import pandas as pd
 from fsspec.compression import compr
@@ -33,22 +36,37 @@ def opened_text(path: Path, role: str) -> Iterator[TextIO]:
     # fsspec's own `open` seeks, so it cannot read a named pipe.
     try:
         with path.open("rb") as raw:
-            unpacked = compr[infer_compression(path.name)](raw, mode="rb")
-            yield TextIOWrapper(unpacked, encoding="utf-8-sig")
+            yield TextIOWrapper(_unpacked(raw, path), encoding="utf-8-sig")
+    except (LZMAError, BadZipFile, zlib.error) as error:
+        raise InputError(
+            f"cannot unpack {role} {path}: {error}. It is damaged or no {path.suffix} file: copy or pack it again"
+        ) from error
     except (OSError, EOFError, UnicodeDecodeError) as error:
         raise InputError(f"cannot read {role} {path} as UTF-8 text: {error}") from error
+
+
+def _unpacked(raw: BinaryIO, path: Path) -> Any:
+    try:
+        return compr[infer_compression(path.name)](raw, mode="rb")
+    except (IndexError, RuntimeError, ValueError) as error:
+        raise BadZipFile(f"it is empty, needs a password, or is packed in an unknown way ({error})") from error
 
 
 def column_name(written: str) -> str:
     return written.strip().lower()
 
 
-def read_rows(path: Path, role: str, keys: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield the place and the cells of each row that is not blank. The header is the first line that names a key."""
+def read_rows(
+    path: Path, role: str, keys: Collection[str], bare_name: Callable[[str], str] = str
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the place and the cells of each row that is not blank.
+
+    The header is the first line that names a key. Among several names, one whose `bare_name` is a key will do.
+    """
     # pandas.read_csv counts rows where it says lines, and refuses a row that ends in spare delimiters.
     csv.field_size_limit(2**31 - 1)
     with opened_text(path, role) as file:
-        header = _find_header(file, keys, f"{role} {path}")
+        header = _find_header(file, keys, bare_name, f"{role} {path}")
         names = header.names
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise InputError(f"{role} {path} has two columns named {repeated[0]!r}")
@@ -76,14 +94,20 @@ def _split_rows(file: TextIO, header: _Header, path: Path) -> Iterator[tuple[str
         ) from error
 
 
-def _find_header(file: TextIO, keys: Collection[str], what: str) -> _Header:
+def _find_header(file: TextIO, keys: Collection[str], bare_name: Callable[[str], str], what: str) -> _Header:
     """Read up to the first line that names a key. Its delimiter is the one that gives the most columns."""
     for number, line in enumerate(islice(file, _MOST_TITLE_LINES), start=1):
         splits = [_Header(number, delimiter, _column_names(line, delimiter)) for delimiter in _DELIMITERS]
-        if candidates := [header for header in splits if any(name in keys for name in header.names)]:
+        if candidates := [header for header in splits if _has_key(header.names, keys, bare_name)]:
             header = max(candidates, key=lambda header: len(header.names))
             return header if len(header.names) > 1 else header._replace(delimiter=_NO_DELIMITER)
     raise InputError(f"{what} needs a header with a column `{next(iter(keys))}` in its first lines")
+
+
+def _has_key(names: list[str], keys: Collection[str], bare_name: Callable[[str], str]) -> bool:
+    """A title, such as `Tokens/step`, fills only one cell."""
+    several = sum(map(bool, names)) > 1
+    return any(name in keys or (several and bare_name(name) in keys) for name in names)
 
 
 def _column_names(line: str, delimiter: str) -> list[str]:

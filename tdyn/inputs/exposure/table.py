@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from einops import rearrange
 from jaxtyping import Float, Real
 
 from crosscoders import InputError
+from tdyn.progress import logger
 
 MEASURES = ["step", "tokens", "learning_rate"]
 """Every column but these is a domain."""
@@ -16,6 +18,8 @@ _COURSE_ROWS = 200
 """A fit stores the course of training in about this many rows, which trades its detail against its size."""
 _LEAST_BATCHES_MISSED = 10
 """A domain has left the mix once its usual share would have filled this many batches. Chance explains less."""
+_MISSPELLING = 0.8
+"""Two names this alike differ by about one letter in five."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Exposure:
     table: pd.DataFrame
     """It has `step`, and may have `tokens` so far, `learning_rate`, and a column for each domain's share."""
     origin: str = "a table"
+    known_until: int | None = None
+    """A log vouches for the steps up to this one, wherever its table ends."""
 
     @classmethod
     def of_steps_alone(cls) -> "Exposure":
@@ -35,10 +41,28 @@ class Exposure:
         return [column for column in self.table if column not in MEASURES]
 
     @property
+    def reach(self) -> int:
+        """This is the last step at which a checkpoint may lie."""
+        return int(self.table["step"].iloc[-1]) if self.known_until is None else self.known_until
+
+    @property
     def unit(self) -> str:
         if "learning_rate" in self.table:
             return "summed learning rate"
         return "tokens" if "tokens" in self.table else "steps"
+
+    def check_domains(self, probed: Sequence[str]) -> None:
+        """Tell of each domain of the probe that the mix lacks, and refuse one that the mix seems to misspell."""
+        unprobed = sorted(set(self.domains) - set(map(str.lower, probed)))
+        for domain in probed:
+            if not self.domains or domain.lower() in self.domains:
+                continue
+            if alike := get_close_matches(domain.lower(), unprobed, cutoff=_MISSPELLING):
+                raise InputError(
+                    f"{self.origin} has a column {alike[0]!r}, but the probe's domain is {domain!r}: spell them "
+                    f"alike, or add a column {domain!r} of zeros if that domain was not trained on"
+                )
+            logger.warning("The exposure table has no column %r, so that domain counts as untrained.", domain)
 
     def clock(self, steps: Sequence[int]) -> Float[np.ndarray, " step"]:
         """Return the training done by each step, in `unit`: the sum of the learning rates, tokens or steps up to it."""

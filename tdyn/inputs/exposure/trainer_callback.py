@@ -1,6 +1,7 @@
 """Recording exposure while a Hugging Face Trainer runs."""
 
 import shutil
+from collections import Counter
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -89,7 +90,7 @@ class ExposureCallback(TrainerCallback):
         return lengths.new_zeros(domain_count).index_add_(0, labels.long(), lengths)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **_: Any) -> None:
-        self._rates.append(float(optimizer.param_groups[0]["lr"]))
+        self._rates.append(_learning_rate(optimizer.param_groups))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_save or control.should_evaluate or state.global_step % _STEPS_PER_ROW == 0:
@@ -114,3 +115,18 @@ class ExposureCallback(TrainerCallback):
 
     def _path(self, args: Any) -> Path:
         return Path(args.output_dir) / RECORDED_NAME
+
+
+def _learning_rate(groups: Sequence[dict[str, Any]]) -> float:
+    """Return the mean rate of the parameters that this step trains. Frozen ones, and those at rate 0, do not count."""
+    if any(group["lr"] is None for group in groups):
+        raise InputError("this optimiser chooses its own learning rate, which ExposureCallback cannot record")
+    rates = [float(group["lr"]) for group in groups]
+    if len(set(rates)) == 1:
+        return rates[0]
+    sizes: Counter[float] = Counter()
+    for rate, group in zip(rates, groups, strict=True):
+        for parameter in group["params"]:
+            if rate and parameter.requires_grad:
+                sizes[rate] += max(parameter.numel(), 1)  # a process may hold none of a sharded parameter
+    return sum((rate * (size / sizes.total()) for rate, size in sizes.items()), 0.0)

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from crosscoders import InputError
 from tdyn.config.schema import ForecastConfig, PlanConfig
-from tdyn.inputs.exposure.csv_file import read_exposure
-from tdyn.inputs.exposure.sources import Schedule
+from tdyn.inputs.exposure.sources import Schedule, read_given_exposure
 from tdyn.inputs.exposure.table import Exposure
+from tdyn.progress import logger
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,31 @@ def make_request(
         still_open = [step for step in wanted.steps if step > steps[-1] or step not in asked_before]
         wanted = wanted.model_copy(update={"steps": still_open})
     count, horizons = choose_targets(steps, wanted)
+    cutoff = steps[count - 1]
     exposure, plans = schedule.as_of(count), {}
     for name, plan in wanted.plans.items():
         try:
-            plans[name] = exposure.changed(steps[count - 1], _change(plan), domains)
+            plans[name] = exposure.changed(cutoff, _change(plan, cutoff, max(horizons)), domains)
         except InputError as error:
             raise InputError(f"forecast.plans.{name}: {error}") from error
     return ForecastRequest(count, horizons, exposure, plans)
 
 
-def _change(plan: PlanConfig) -> Exposure:
+def _read_plan(path: Path, cutoff: int, target: int) -> Exposure:
+    plan = read_given_exposure(path, cutoff)
+    if plan.reach <= cutoff:
+        raise InputError(
+            f"{path} ends at step {plan.reach}, so it says nothing of the training after the cutoff {cutoff}. Its "
+            f"steps count from the start of training, and a row describes those up to its own: go on to {target}"
+        )
+    if plan.reach < target:
+        logger.warning("The plan %s ends at step %d, and is taken to go on so until %d.", path, plan.reach, target)
+    return plan
+
+
+def _change(plan: PlanConfig, cutoff: int, target: int) -> Exposure:
     if plan.path:
-        return read_exposure(plan.path)
+        return _read_plan(plan.path, cutoff, target)
     mix = plan.mix or {}
     row = {"step": 1.0} | {domain.lower(): weight / sum(mix.values()) for domain, weight in mix.items()}
     return Exposure(pd.DataFrame([row if plan.learning_rate is None else row | {"learning_rate": plan.learning_rate}]))

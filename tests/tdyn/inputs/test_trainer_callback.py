@@ -1,7 +1,10 @@
 """Exposure, as recorded during a Trainer's run."""
 
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from tdyn import ExposureCallback, InputError
@@ -68,3 +71,30 @@ def test_a_second_training_of_one_model_keeps_the_first_record_and_has_a_row_for
     Trainer(first.model, second.args, callbacks=callbacks, **data).train()
     assert (tmp_path / "tdyn-exposure.1.csv").read_text() == before
     assert pd.read_csv(tmp_path / "tdyn-exposure.csv")["step"].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("groups", "expected"),
+    [
+        ([(0.0, 8, True), (0.1, 2, True)], 0.1),
+        ([(0.5, 8, False), (0.1, 2, True)], 0.1),
+        ([(0.1, 4, True), (1e-6, 0, True), (1.6, 4, True)], 0.85),
+        ([(torch.tensor(0.5), 1, True), (torch.tensor(0.1), 3, True)], 0.2),
+        ([(0.0, 4, True), (0.0, 4, True)], 0),
+    ],
+    ids=["rate 0", "no gradient", "LoRA+", "tensors", "start of a warm-up"],
+)
+def test_the_rate_is_the_mean_over_the_parameters_that_train(groups, expected, tmp_path):
+    optimizer = torch.optim.SGD(
+        [
+            {"lr": rate, "params": [torch.zeros(size, requires_grad=trains)] if size else []}
+            for rate, size, trains in groups
+        ]
+    )
+    args = SimpleNamespace(output_dir=tmp_path, should_save=True, device="cpu")
+    state, model, callback = SimpleNamespace(global_step=0), torch.nn.Identity(), ExposureCallback()
+    callback.on_train_begin(args, state, None, model)
+    model(torch.ones(1, 4, dtype=torch.long))
+    callback.on_pre_optimizer_step(args, state, None, optimizer)
+    callback.on_save(args, SimpleNamespace(global_step=1), None)
+    assert pd.read_csv(tmp_path / "tdyn-exposure.csv")["learning_rate"].item() == pytest.approx(expected)
