@@ -82,10 +82,8 @@ class Pipeline:
         if self.config.activations:
             return FileActivations(self.config.activations, self.config.seed, self._workspace)
         source = self._open_models()
-        if self._exposure and self._exposure.domains:
-            for domain in probe_domains(source.table):
-                if domain.lower() not in self._exposure.domains:
-                    logger.warning("The exposure table has no column %r, so that domain counts as untrained.", domain)
+        if self._exposure:
+            self._exposure.check_domains(probe_domains(source.table))
         return source
 
     def _open_models(self, also: Collection[int] = ()) -> ModelActivations:

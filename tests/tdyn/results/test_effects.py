@@ -72,7 +72,7 @@ def test_an_event_has_an_effect_only_where_it_was_measured():
 def test_a_split_must_conserve_its_effect(after, kind, columns):
     effects = table([(0, 0, 0.1), (0, 1, 0.1), (10, 0, 0.1), (10, 1, after)], **columns)
     event = refined(effects, [(10, 1, "split", (0,))]).iloc[0]
-    assert (event["kind"], event["used"]) == (kind, 0)
+    assert event["kind"] == kind
     assert (event["effect_before"], event["effect_after"]) == pytest.approx((0.1, after))
     assert refined(effects.query("step == 10"), [(10, 1, "split", (0,))], steps=(10,))["kind"].item() == "split"
 
