@@ -116,7 +116,16 @@ class Pipeline:
     def _request(self) -> ForecastRequest:
         asked = [step for stored in stored_forecasts(self._store) for step in stored.about["steps"]]
         domains = probe_domains(self.source.table)
-        return make_request(self.source.steps, self.config.forecast, self._schedule, domains, asked)
+        return make_request(self.source.steps, self.config.forecast, self._schedule, domains, asked, self._history)
+
+    @property
+    def _history(self) -> list[int]:
+        """List the steps of a fit that the series continues up to the forecast's cutoff, with those it will gain."""
+        steps, until = self.source.steps, self.config.forecast.until
+        if (until is not None and until < steps[-1]) or not fingerprints.continues_fit(self._context()):
+            return []
+        fitted = StoredFit(self._store).steps
+        return fitted + [step for step in steps if step > fitted[-1]] if fitted[-1] <= steps[-1] else []
 
     @property
     def _models(self) -> ModelActivations:
@@ -214,6 +223,8 @@ class Pipeline:
         """Store a forecast, and score the earlier ones whose checkpoints have arrived."""
         pilots, request = self._pilots, self._request
         with self._stage(request.count) as context:
+            if self._group.broadcast(self._history):
+                fit_series(context)
             forecast_series(context, pilots, request, self._outcome_source())
         return self._open()
 
@@ -239,12 +250,22 @@ class Pipeline:
         self._group.wait()
         return self._open()
 
+    def _past_is_gone(self) -> bool:
+        """Say whether a forecast from `forecast.until` would have to do without checkpoints that have been deleted."""
+        steps, until = self.source.steps, self.config.forecast.until
+        if until is None or until >= steps[-1] or not fingerprints.continues_fit(self._context()):
+            return False
+        if gone := [step for step in StoredFit(self._store).steps if step <= until and step not in steps]:
+            logger.warning("No new forecast is made from step %d, because checkpoint %d is gone.", until, gone[-1])
+        return bool(gone)
+
     def _plan_run(self) -> tuple[list[Task], list[Pilot], ForecastRequest | None, list[int]]:
         """Read the tasks, pilots, forecast and cutoffs of a run, so that bad input fails before the long stages."""
         steps, wanted = self.source.steps, self.config.forecast
         self._schedule.as_of(len(steps))
         tasks = self._tasks if self.config.series else []
-        request = self._request if wanted.until is not None or wanted.steps or wanted.plans or steps[1:] else None
+        asked = wanted.until is not None or wanted.steps or wanted.plans
+        request = self._request if (asked or steps[1:] or self._history[1:]) and not self._past_is_gone() else None
         few = wanted.cutoffs if len(steps) >= LEAST_CHECKPOINTS else 0
         return tasks, self._pilots, request, choose_cutoffs(steps, self.config.backtest.start, few) if few else []
 
@@ -254,13 +275,12 @@ class Pipeline:
         tasks, pilots, request, cutoffs = self._plan_run()
         with self._stage(publish=True) as context:
             fit_series(context)
+            trace_series(context)  # before the long stage, during which a training job may delete a checkpoint
             if tasks:
                 intervene_series(context, self._models, tasks)
             else:
                 context.on_leader(lambda _: self._store.withdraw("intervene"))
-            trace_series(context)
-            if request:
-                forecast_series(context, pilots, request, self._outcome_source())
+            forecast_series(context, pilots, request, self._outcome_source())
             if cutoffs:
                 backtest_series(context, pilots, cutoffs)
         return self._open()
@@ -308,8 +328,7 @@ class Pipeline:
         store = self._store
         if not self._has_fit():
             self.fit()
-        stored, wanted = store.published(names.FIT)[names.FIT]["inputs"], fingerprints.query(self._context())
-        if differing := [name for name, value in wanted.items() if stored[name] != value]:
+        if differing := fingerprints.changed_since_fit(self._context()):
             raise InputError(
                 f"the fit in {store.folder} is of another config or series: its {differing[0]} differs. Use the config "
                 "that made it, or call `fit()`, which numbers the features anew and keeps this fit as `run.earlier`"

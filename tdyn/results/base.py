@@ -12,27 +12,33 @@ from tdyn.run_folder.token_latents import TokenLatents
 
 
 class RunBase:
+    """What it has shown stays as it was, whatever is written to the folder while it is open."""
+
     def __init__(self, folder: Path | str) -> None:
         self._opened = Store(folder)
         self._opened.manifest()
-        self._fits: dict[Path, StoredFit] = {}
-        self._fit_identity = self._opened.identity(names.FIT) if self._opened.published(names.FIT) else None
+        self._shown: dict[str, dict[str, Record]] = {}
+        self._stored_fit: StoredFit | None = None
         self._seen: tuple[int, int] | None = None
+        self._records(names.FIT)
 
     @property
     def _store(self) -> Store:
-        """If the fit is superseded while this is open, it follows that fit into `earlier/`, and so never mixes two."""
+        """If results that it has shown are superseded, it follows them into `earlier/`."""
         status = (self._opened.folder / names.MANIFEST).stat()
-        if self._fit_identity and self._seen != (status.st_ino, status.st_mtime_ns):
+        if self._seen != (status.st_ino, status.st_mtime_ns):
             self._seen = status.st_ino, status.st_mtime_ns
             stores = [self._opened, *map(Store, earlier_folders(self._opened.folder)[::-1])]
-            homes = (
-                store
-                for store in stores
-                if store.published(names.FIT) and store.identity(names.FIT) == self._fit_identity
-            )
-            self._opened = next(homes, self._opened)
+            self._opened = next(filter(self._has_what_was_shown, stores), self._opened)
         return self._opened
+
+    def _has_what_was_shown(self, store: Store) -> bool:
+        def ids(records: dict[str, Record]) -> set[str]:
+            return {record["id"] for record in records.values()}
+
+        # A stored forecast is never superseded.
+        shown = {stage: records for stage, records in self._shown.items() if stage != "forecast"}
+        return all(ids(records) <= ids(store.published(stage)) for stage, records in shown.items())
 
     @property
     def folder(self) -> Path:
@@ -46,8 +52,10 @@ class RunBase:
     def _records(self, stage: str) -> dict[str, Record]:
         if stage == "extract":  # no reader sees an extraction, so it is never published
             return records_in(self.folder, stage)
-        has_features = stage in ("forecast", names.OUTCOMES) or self._store.published(names.FIT)
-        return self._store.published(stage) if has_features else {}
+        has_features = stage in (names.FIT, "forecast", names.OUTCOMES) or self.has(names.FIT)
+        if stage not in self._shown and has_features and (records := self._store.published(stage)):
+            self._shown[stage] = records
+        return self._shown.get(stage, {})
 
     def has(self, stage: str) -> bool:
         """Say whether the stage has been finished, and not superseded since."""
@@ -71,10 +79,14 @@ class RunBase:
 
     @property
     def _fit(self) -> StoredFit:
-        store = self._store
-        if store.folder not in self._fits:
-            self._fits = {store.folder: StoredFit.published_in(store)}
-        return self._fits[store.folder]
+        self._finished(names.FIT)
+        store, before = self._store, self._stored_fit
+        if before is not None and before.folder.parent == store.folder:
+            return before
+        self._stored_fit = StoredFit(store)
+        # Its steps are settled now, because the fit may gain more.
+        self._stored_fit.about = before.about if before else self._stored_fit.about
+        return self._stored_fit
 
     @property
     def about(self) -> dict[str, Any]:

@@ -154,7 +154,10 @@ class Run(ForecastResults):
 
     def _table(self, stage: str, name: str, order: list[str]) -> pd.DataFrame:
         pieces = [load_table(piece, name) for piece in self._pieces(stage)]
-        return pd.concat(pieces).sort_values(order, kind="stable", ignore_index=True)
+        table = pd.concat(pieces)
+        if "step" in table:  # the fit may have gained steps since it was opened
+            table = table[table["step"] <= self.about["steps"][-1]]
+        return table.sort_values(order, kind="stable", ignore_index=True)
 
     @cached_property
     def _judged_events(self) -> list[Judgement]:

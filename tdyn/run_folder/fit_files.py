@@ -93,7 +93,8 @@ def save_extended_fit(
         link_or_copy(_decoders_file(stored.folder, step), _decoders_file(folder, step))
     by_step = {name: stored.about[name] + about[name][later] for name in ("steps", "precision")}
     by_step["limited"] = _extend_limited(stored, _describe(fit)["limited"], later)
-    _save(folder, arrays, stored.about | by_step | {"features_until": stored.features_until}, tables)
+    exposure = {name: about[name] for name in ("exposure", "exposure_source")}  # all the clocks are written anew
+    _save(folder, arrays, stored.about | by_step | exposure | {"features_until": stored.features_until}, tables)
 
 
 def _extend_limited(stored: "StoredFit", new: dict[str, Any], later: slice) -> dict[str, Any]:
@@ -180,8 +181,9 @@ class StoredFit:
 
     @cached_property
     def arrays(self) -> dict[str, np.ndarray]:
-        """These are the arrays that `save_fit` names."""
-        return load_file(self.folder / _ARRAYS)
+        """These are the arrays that `save_fit` names, without any steps that were added after `about` was read."""
+        arrays, count = load_file(self.folder / _ARRAYS), len(self.steps)
+        return {name: array if name == "code_mean" else array[:count] for name, array in arrays.items()}
 
     def mask(self, step: int) -> Bool[np.ndarray, "component feature"]:
         return to_mask(self.arrays["presence"][self.steps.index(step)])

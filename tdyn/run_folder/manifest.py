@@ -42,6 +42,14 @@ class Manifest:
             raise InputError(f"{folder} has format {number}, and this tdyn reads up to format {FORMAT}: upgrade tdyn")
         return cls(**stored)
 
+    @classmethod
+    def bring_up_to_date(cls, folder: Path) -> None:
+        """Start the manifest, or rewrite one of an older format, which is rightly read only while no piece changes."""
+        if not (folder / names.MANIFEST).exists():
+            cls().write(folder)
+        elif read_json(folder / names.MANIFEST)["tdyn_format"] != FORMAT:
+            cls.read(folder).write(folder)
+
     def write(self, folder: Path) -> None:
         write_json(folder / names.MANIFEST, {"tdyn_format": FORMAT} | asdict(self))
 

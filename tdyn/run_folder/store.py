@@ -104,8 +104,7 @@ class Store:
         except OSError as error:
             raise InputError(f"cannot write to {self.folder}: {error}") from error
         try:
-            if not self.exists():
-                Manifest().write(self.folder)
+            Manifest.bring_up_to_date(self.folder)
             if self._lock.lock_counter == 1:
                 self._clear_scratch()
                 self.scratch.mkdir(exist_ok=True)
@@ -246,4 +245,4 @@ class Store:
             for path in paths:
                 (target := aside / path.relative_to(self.folder)).parent.mkdir(parents=True, exist_ok=True)
                 path.rename(target)
-                logger.warning("%s is not as tdyn wrote it, so it has been moved to %s.", path, target)
+                logger.warning("%s was in the way and may be yours, so it has been moved to %s.", path, target)

@@ -37,8 +37,8 @@ def save_traced_steps(folder: Path, steps: TracedSteps) -> None:
 def load_traced_steps(folder: Path | None, steps: int, features: int) -> TracedSteps:
     """Load them for a fit of this size. Steps that it has gained since, or all if there is no folder, are untraced."""
     arrays = load_file(folder / _READABLE) if folder else {"readable": np.zeros((0, features))}
-    known = len(arrays["readable"])
+    known = min(len(arrays["readable"]), steps)
     found = TracedSteps(np.full((steps, features), np.nan, np.float32), np.zeros(steps, bool))
-    found.readable[:known] = arrays["readable"]
-    found.traced[:known] = arrays.get("traced", True)
+    found.readable[:known] = arrays["readable"][:known]
+    found.traced[:known] = arrays["traced"][:known] if "traced" in arrays else True
     return found

@@ -20,7 +20,7 @@ from tdyn.model.activations import Activations, ModelActivations
 from tdyn.run_folder import names
 from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.forecast_files import StoredForecast
-from tdyn.run_folder.manifest import conflict, records_in
+from tdyn.run_folder.manifest import records_in
 from tdyn.run_folder.store import Piece, Store
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.pilots import Pilot
@@ -39,7 +39,7 @@ def code(context: StageContext) -> Piece:
     source, config, count = context.source, context.config, len(context.source.steps)
     learning: list[Any]
     if config.features_of:
-        learning = [Store(config.features_of).identity(names.CODE)[names.CODE], source.steps]
+        learning = [lent_code(context), source.steps]
     else:
         sizes = asdict(context.settings) | {"threshold": None}
         learning = [sizes, config.seed, source.steps, context.clock(count).tolist()]
@@ -58,11 +58,22 @@ def continues_fit(context: StageContext) -> bool:
     return _continued(context) is not None
 
 
-def query(context: StageContext) -> Inputs:
-    """A query may use a stored fit that agrees with these, whichever checkpoints have come or gone since."""
-    source, fitted = context.source, StoredFit(context.store).steps
-    shared = [index for index, step in enumerate(source.steps) if step in fitted]
-    return activations(source, shared) | _dictionary(context) | _prior(context)
+def changed_since_fit(context: StageContext) -> list[str]:
+    """Name the stored fit's inputs that are now different, whichever checkpoints have come or gone since."""
+    source, stored, before = context.source, StoredFit(context.store), _stored_inputs(context)
+    shared = [index for index, step in enumerate(source.steps) if step in stored.steps]
+    now = activations(source, shared) | _dictionary(context) | _prior(context)
+    changed = [name for name, value in now.items() if before[name] != value]
+    lender = context.config.features_of
+    same_lender = stored.about["features_of"] == (lender and str(lender))
+    lent = stored.about.get("lent_code", lent_code(context))  # 0.4.0 did not note it
+    return changed if same_lender and lent == lent_code(context) else [*changed, "features_of"]
+
+
+def lent_code(context: StageContext) -> str | None:
+    """Identify the code of the run that `features_of` names, which is another whenever that run is fitted anew."""
+    lender = context.config.features_of
+    return Store(lender).identity(names.CODE)[names.CODE] if lender else None
 
 
 def lineage(context: StageContext) -> Piece:
@@ -146,17 +157,17 @@ def _by_checkpoint(context: StageContext, steps: list[int]) -> Inputs:
 
 
 def _continued(context: StageContext) -> Inputs | None:
-    record = context.store.record(names.FIT)
-    if record is None or not has_lost_checkpoints(context):
+    if not has_lost_checkpoints(context) or changed_since_fit(context):
         return None
     context.schedule.as_of(len(context.source.steps))
-    stored = StoredFit(context.store)
-    steps = stored.steps + [step for step in context.source.steps if step > stored.steps[-1]]
-    inputs = _by_checkpoint(context, steps) | _dictionary(context) | _prior(context)
-    lender = context.config.features_of
-    if conflict(inputs, record["inputs"]) or stored.about["features_of"] != (lender and str(lender)):
-        return None
-    return record["inputs"] | inputs | {"steps": digest(steps)}
+    fitted = StoredFit(context.store).steps
+    steps = fitted + [step for step in context.source.steps if step > fitted[-1]]
+    # The stored steps keep their past, because a growing log's account of it shifts a little with every new row.
+    return _by_checkpoint(context, steps) | _stored_inputs(context) | {"steps": digest(steps)}
+
+
+def _stored_inputs(context: StageContext) -> Inputs:
+    return context.store.published(names.FIT)[names.FIT]["inputs"]
 
 
 def _dictionary(context: StageContext) -> Inputs:

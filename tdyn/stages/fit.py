@@ -34,6 +34,7 @@ def fit_series(context: StageContext) -> None:
     stored = StoredFit(store) if fingerprints.continues_fit(context) else None
     group.wait()
     if stored is None:
+        context.on_leader(_say_why_not_continued)
         context.on_leader(lambda alone: make_code(alone, series_stats))
     piece = fingerprints.fit(context)
     finished = store.holds(piece)
@@ -44,6 +45,17 @@ def fit_series(context: StageContext) -> None:
         with store.writing(piece, extends=bool(stored)) if group.is_leader else nullcontext(store.scratch) as folder:
             _solve(context, series_stats, stored, folder)
     context.publish(names.FIT, [names.CODE, names.FIT])
+
+
+def _say_why_not_continued(context: StageContext) -> None:
+    store = context.store
+    if store.published(names.FIT) and (lacking := set(StoredFit(store).steps) - set(context.source.steps)):
+        changed = fingerprints.changed_since_fit(context)
+        logger.warning(
+            "The series lacks the fitted step %d, and that fit is not continued, because %s.",
+            min(lacking),
+            f"its {changed[0]} differs" if changed else "this is another choice of checkpoints, or may be another run",
+        )
 
 
 def _solve(context: StageContext, series_stats: list[ActivationStats], stored: StoredFit | None, folder: Path) -> None:
@@ -83,6 +95,7 @@ def _solve(context: StageContext, series_stats: list[ActivationStats], stored: S
         promoted = promoted_tokens(source, len(steps) - 1, partial(load_directions, folder, steps[-1]))
     about = {
         "features_of": config.features_of and str(config.features_of),
+        "lent_code": fingerprints.lent_code(context),
         "steps": steps,
         "exposure": exposure.unit,
         "exposure_source": exposure.origin,

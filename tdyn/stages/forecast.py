@@ -27,11 +27,13 @@ from tdyn.stages.extract import extract_series, extracted_steps
 
 
 def forecast_series(
-    context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest, outcome_source: Activations
+    context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest | None, outcome_source: Activations
 ) -> None:
-    series_stats = extract_series(context, request.count)
+    """With no request, the stored forecasts are only scored."""
     earlier = {stored.name for stored in stored_forecasts(context.store)}
-    context.on_leader(lambda alone: _forecast(alone, pilots, request, series_stats))
+    if request:
+        series_stats = extract_series(context, request.count)
+        context.on_leader(lambda alone: _forecast(alone, pilots, request, series_stats))
     context.on_leader(lambda alone: _score(replace(alone, source=outcome_source), earlier))
 
 

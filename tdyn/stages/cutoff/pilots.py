@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from crosscoders import InputError
+from tdyn.digest import digest
 from tdyn.forecast.history import History
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.run_folder import names
@@ -37,7 +38,9 @@ class Pilot:
         record = store.record(names.FIT)
         assert record is not None
         fingerprints = {step: record["inputs"][names.checkpoint_input(step)] for step in fit.steps}
-        return cls(folder, record["id"], fingerprints, history_of_fit(fit))
+        # A fit keeps its id when it gains steps.
+        identity = digest([record["id"], fit.steps]) if "features_until" in fit.about else record["id"]
+        return cls(folder, identity, fingerprints, history_of_fit(fit))
 
     def shares_future_of(self, past: Sequence[Checkpoint]) -> bool:
         """Say whether it has one of these checkpoints, and is not seen to have branched off by the last."""

@@ -31,12 +31,16 @@ def make_request(
     schedule: Schedule,
     domains: Sequence[str],
     asked_before: Sequence[int] = (),
+    history: Sequence[int] = (),
 ) -> ForecastRequest:
-    """`domains` are the probe's. Steps that were asked before and have since been passed are dropped."""
+    """`domains` are the probe's. Steps that were asked before and have since been passed are dropped.
+
+    `history` has the steps that the forecaster will see, where those are not the series' own.
+    """
     if wanted.steps and wanted.until is None:
         still_open = [step for step in wanted.steps if step > steps[-1] or step not in asked_before]
         wanted = wanted.model_copy(update={"steps": still_open})
-    count, horizons = choose_targets(steps, wanted)
+    count, horizons = choose_targets(steps, wanted, history)
     cutoff = steps[count - 1]
     exposure, plans = schedule.as_of(count), {}
     for name, plan in wanted.plans.items():
@@ -67,12 +71,13 @@ def _change(plan: PlanConfig, cutoff: int, target: int) -> Exposure:
     return Exposure(pd.DataFrame([row if plan.learning_rate is None else row | {"learning_rate": plan.learning_rate}]))
 
 
-def choose_targets(steps: list[int], wanted: ForecastConfig) -> tuple[int, dict[int, int]]:
+def choose_targets(steps: list[int], wanted: ForecastConfig, history: Sequence[int] = ()) -> tuple[int, dict[int, int]]:
     """Count the checkpoints that the forecast may read, and give the horizon of each step to forecast."""
     past = [step for step in steps if wanted.until is None or step <= wanted.until]
     if not past:
         raise InputError(f"forecast.until is {wanted.until}, before the first checkpoint ({steps[0]})")
-    spacing = past if len(past) > 1 else [0, *past]
+    seen = list(history or past)
+    spacing = seen if len(seen) > 1 else [0, *seen]
     if not past[-1] and not wanted.steps:
         raise InputError("the only checkpoint up to the cutoff is at step 0: give the steps to come in forecast.steps")
     horizons = {}

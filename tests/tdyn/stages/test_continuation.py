@@ -4,11 +4,13 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tdyn import open_run
+from tdyn.stages.cutoff.pilots import Pilot
 from tests.conftest import pipeline, redone
 
 STEPS = [0, 30, 60, 90, 120, 150]
@@ -130,3 +132,73 @@ def test_a_forecast_whose_step_was_never_seen_is_not_passed_over_in_silence(seri
     keep_only(0, 30, 60, 120)
     pipeline(series, tmp_path / "out").forecast()
     assert "is not scored at step 90: the series has gone past" in caplog.text
+
+
+def test_a_folder_of_format_2_is_continued_with_all_its_results(series, keep_only, tmp_path):
+    keep_only(0, 30, 60, 90)
+    out = (old := pipeline(series, tmp_path / "out", ONE_TASK).run()).folder
+    events, scores = old.events.drop(columns="used"), old.scores
+    inputs = {}
+    for path in out.glob("[!j]*/**/record.json"):
+        inputs |= json.loads(path.read_text())["inputs"]
+    (out / "run.json").write_text(json.dumps({"tdyn_format": 2, "inputs": inputs}))
+    (out / "backtest" / "backtest.json").write_text('{"start": 0}')
+    keep_only(90, 120)
+    run = pipeline(series, out, ONE_TASK).run()
+    assert run.events.query("step <= 90").drop(columns="used").equals(events)
+    assert (run.scores.equals(scores), run.untraced, run.earlier) == (True, [], [])
+
+
+def test_forecasts_go_by_the_whole_history_when_only_the_best_and_the_last_are_left(series, keep_only, tmp_path):
+    keep_only(30, 60)
+    pipeline(series, tmp_path / "out", "tasks=[]").run()
+    keep_only(30, 90)
+    assert pipeline(series, tmp_path / "out").forecast().forecast.attrs["shares_fit"]
+    keep_only(120)
+    run = pipeline(series, tmp_path / "out", "tasks=[]").run()
+    assert [stored.about["steps"] for stored in run.stored_forecasts] == [[90], [120], [150]]
+    assert sorted(set(run.outcomes["step"])) == [90, 120]
+
+
+def test_a_forecast_whose_past_is_gone_is_not_made_again(series, keep_only, tmp_path):
+    keep_only(0, 30, 60)
+    pipeline(series, tmp_path / "out", "tasks=[]", "forecast.until=60").run()
+    keep_only(90, 120)
+    run = pipeline(series, tmp_path / "out", "tasks=[]", "forecast.until=60").run()
+    assert (len(run.stored_forecasts), set(run.outcomes["step"])) == (1, {90})
+
+
+def test_an_open_run_is_undisturbed_by_added_steps_and_other_tasks(series, keep_only, tmp_path):
+    keep_only(0, 30, 60)
+    run = pipeline(series, tmp_path / "out", ONE_TASK).run()
+    assert (run.about["steps"], set(run.effects["task"])) == ([0, 30, 60], {"loss"})
+    keep_only(60, 90)
+    for tasks in ONE_TASK, "tasks=[loss:facts]":
+        pipeline(series, tmp_path / "out", tasks).run()
+    assert run.presence.sizes["step"] == run.readable.sizes["step"] == run.removals.sizes["step"] == 3
+    assert (set(run.losses["task"]), run.events["step"].max()) == ({"loss"}, 60)
+
+
+def test_a_log_that_revises_its_past_does_not_stop_the_continuation(series, keep_only, tmp_path):
+    keep_only(30, 60)
+    pipeline(series, tmp_path / "out").fit()
+    table = pd.read_csv(series / "exposure.csv")
+    table.assign(learning_rate=table["learning_rate"] * 1.003).to_csv(series / "exposure.csv", index=False)
+    keep_only(60, 90)
+    assert pipeline(series, tmp_path / "out").fit().about["steps"] == [30, 60, 90]
+
+
+def test_lent_features_are_not_continued_once_the_lender_has_others(toy, series, keep_only, out, tmp_path, caplog):
+    keep_only(30, 60)
+    pipeline(series, tmp_path / "tracked", f"features_of={out}").fit()
+    lender = pipeline(toy, out, "series={path: ., steps: [0, 90]}").fit()
+    keep_only(60, 90)
+    assert pipeline(series, tmp_path / "tracked", f"features_of={out}").fit().code.same_as(lender.code)
+    assert "not continued, because its features_of differs" in caplog.text
+
+
+def test_a_pilot_that_gains_steps_is_another_pilot(series, keep_only, tmp_path):
+    keep_only(30, 60)
+    before = Pilot.open(pipeline(series, tmp_path / "out").fit().folder)
+    keep_only(60, 90)
+    assert Pilot.open(pipeline(series, tmp_path / "out").fit().folder).identity != before.identity
