@@ -15,7 +15,7 @@ from tdyn import Pipeline, load_config
 from tdyn.model.loading import quiet_transformers
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def bare_forward_seconds(pipeline: Pipeline) -> float:
     """The probe once through each checkpoint in plain transformers: fp32, no hooks, no LM head, no loading.
 
