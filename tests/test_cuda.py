@@ -24,6 +24,7 @@ from tdyn import Pipeline
 from tdyn.config.schema import ComponentsConfig
 from tdyn.model.hooked import HookedCheckpoint
 from tdyn.model.precision import choose_precision
+from tdyn.run_folder.manifest import Manifest
 from tests.callers_settings import everything_changed
 from tests.conftest import CPU, pipeline
 from tests.crosscoders.test_fitting import SIZES, small
@@ -44,7 +45,7 @@ def on_cuda(toy, finished, tmp_path_factory):
     """A folder that holds the CPU's code and nothing else."""
     out = tmp_path_factory.mktemp("cuda")
     shutil.copytree(finished.folder / "code", out / "code")
-    shutil.copy(finished.folder / "run.json", out)
+    Manifest().write(out)
     return pipeline(toy, out, "device=cuda", "backtest.start=120")
 
 

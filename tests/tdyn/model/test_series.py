@@ -71,7 +71,7 @@ def test_adapters_equal_their_merged_models_and_follow_their_base(series, tmp_pa
     merged = pipeline(series, tmp_path / "m", "series=merged", "tokenizer=.")
     assert tuned.fit().strength.equals(merged.fit().strength)
     shutil.copy(series / "checkpoint-120" / "model.safetensors", series / "checkpoint-150")
-    assert not pipeline(series, tmp_path / "t", "series=tuned").extract().has("fit")
+    assert len(pipeline(series, tmp_path / "t", "series=tuned").fit().earlier) == 1
 
 
 def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(toy, tmp_path):

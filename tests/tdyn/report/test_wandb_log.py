@@ -62,7 +62,9 @@ def test_an_analysis_is_one_run_with_its_config_tables_and_report(toy, out, monk
     monkeypatch.setattr("tdyn.report.wandb_log.MOST_ROWS", 20)
     identities = []
     for overrides in [], ["lineage.second_seed=false"], ["dictionary.threshold=0.1"]:
-        pipeline(toy, out, "wandb.mode=offline", *overrides).report()
+        analysis = pipeline(toy, out, "wandb.mode=offline", *overrides)
+        analysis.lineage()
+        analysis.report()
         identities.append(sorted(path.name for path in out.glob("wandb/offline-run-*/*.wandb")))
     assert identities[0] == identities[1]
     assert len(set(identities[2])) == 2

@@ -93,13 +93,14 @@ def test_a_stage_that_only_adds_hides_nothing(toy, finished, out):
     assert (run.earlier, (out / "report.html").exists()) == ([], True)
 
 
-def test_the_report_never_refits_and_needs_only_the_folder(series, finished, out, caplog, monkeypatch):
+def test_the_report_never_refits_and_needs_only_the_folder(series, out, caplog):
     assert redone(out, pipeline(series, out, "seed=1").report) == set()
     assert "stored results, which had another series, probe, exposure, seed" in caplog.text
     shutil.rmtree(series)
+    before = (out / "report.html").read_bytes()
     (out / "report.html").unlink()
     assert str(out / "report.html") in cli("report", out).stdout
-    assert (out / "report.html").read_bytes() == (finished.folder / "report.html").read_bytes()
+    assert (out / "report.html").read_bytes() == before
     assert not open_run(out).earlier
 
 
