@@ -45,7 +45,7 @@ from tdyn.stages.cutoff.stored_outcomes import unscored_steps
 from tdyn.stages.extract import extract_checkpoints, extract_series
 from tdyn.stages.fit import fit_series
 from tdyn.stages.fitting.code import encode_texts
-from tdyn.stages.forecast import forecast_series
+from tdyn.stages.forecast import continued_history, forecast_series, past_is_gone
 from tdyn.stages.intervene import intervene_series
 from tdyn.stages.lineage import trace_series
 from tdyn.stages.readout import checkpoint_decoders
@@ -116,16 +116,8 @@ class Pipeline:
     def _request(self) -> ForecastRequest:
         asked = [step for stored in stored_forecasts(self._store) for step in stored.about["steps"]]
         domains = probe_domains(self.source.table)
-        return make_request(self.source.steps, self.config.forecast, self._schedule, domains, asked, self._history)
-
-    @property
-    def _history(self) -> list[int]:
-        """List the steps of a fit that the series continues up to the forecast's cutoff, with those it will gain."""
-        steps, until = self.source.steps, self.config.forecast.until
-        if (until is not None and until < steps[-1]) or not fingerprints.continues_fit(self._context()):
-            return []
-        fitted = StoredFit(self._store).steps
-        return fitted + [step for step in steps if step > fitted[-1]] if fitted[-1] <= steps[-1] else []
+        history = continued_history(self._context())
+        return make_request(self.source.steps, self.config.forecast, self._schedule, domains, asked, history)
 
     @property
     def _models(self) -> ModelActivations:
@@ -223,7 +215,7 @@ class Pipeline:
         """Store a forecast, and score the earlier ones whose checkpoints have arrived."""
         pilots, request = self._pilots, self._request
         with self._stage(request.count) as context:
-            if self._group.broadcast(self._history):
+            if self._group.broadcast(continued_history(context)):
                 fit_series(context)
             forecast_series(context, pilots, request, self._outcome_source())
         return self._open()
@@ -250,22 +242,14 @@ class Pipeline:
         self._group.wait()
         return self._open()
 
-    def _past_is_gone(self) -> bool:
-        """Say whether a forecast from `forecast.until` would have to do without checkpoints that have been deleted."""
-        steps, until = self.source.steps, self.config.forecast.until
-        if until is None or until >= steps[-1] or not fingerprints.continues_fit(self._context()):
-            return False
-        if gone := [step for step in StoredFit(self._store).steps if step <= until and step not in steps]:
-            logger.warning("No new forecast is made from step %d, because checkpoint %d is gone.", until, gone[-1])
-        return bool(gone)
-
     def _plan_run(self) -> tuple[list[Task], list[Pilot], ForecastRequest | None, list[int]]:
         """Read the tasks, pilots, forecast and cutoffs of a run, so that bad input fails before the long stages."""
         steps, wanted = self.source.steps, self.config.forecast
         self._schedule.as_of(len(steps))
         tasks = self._tasks if self.config.series else []
-        asked = wanted.until is not None or wanted.steps or wanted.plans
-        request = self._request if (asked or steps[1:] or self._history[1:]) and not self._past_is_gone() else None
+        context, asked = self._context(), wanted.until is not None or wanted.steps or wanted.plans
+        has_past = (continued_history(context) or steps)[1:]
+        request = self._request if (asked or has_past) and not past_is_gone(context) else None
         few = wanted.cutoffs if len(steps) >= LEAST_CHECKPOINTS else 0
         return tasks, self._pilots, request, choose_cutoffs(steps, self.config.backtest.start, few) if few else []
 

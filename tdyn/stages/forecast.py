@@ -15,6 +15,7 @@ from tdyn.inputs.exposure.table import Exposure
 from tdyn.model.activations import Activations
 from tdyn.progress import logger
 from tdyn.run_folder.extract_files import StoredExtraction, save_signature
+from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.forecast_files import save_forecast, stored_forecasts
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
@@ -24,6 +25,25 @@ from tdyn.stages.cutoff.pilots import Pilot
 from tdyn.stages.cutoff.request import ForecastRequest
 from tdyn.stages.cutoff.stored_outcomes import home_of, score_stored_forecast, unscored_steps
 from tdyn.stages.extract import extract_series, extracted_steps
+
+
+def continued_history(context: StageContext) -> list[int]:
+    """List the steps of a fit that the series continues up to the forecast's cutoff, with those it will gain."""
+    steps, until = context.source.steps, context.config.forecast.until
+    if (until is not None and until < steps[-1]) or not fingerprints.continues_fit(context):
+        return []
+    fitted = StoredFit(context.store).steps
+    return fitted + [step for step in steps if step > fitted[-1]] if fitted[-1] <= steps[-1] else []
+
+
+def past_is_gone(context: StageContext) -> bool:
+    """Say whether a forecast from `forecast.until` would have to do without checkpoints that have been deleted."""
+    steps, until = context.source.steps, context.config.forecast.until
+    if until is None or until >= steps[-1] or not fingerprints.continues_fit(context):
+        return False
+    if gone := [step for step in StoredFit(context.store).steps if step <= until and step not in steps]:
+        logger.warning("No new forecast is made from step %d, because checkpoint %d is gone.", until, gone[-1])
+    return bool(gone)
 
 
 def forecast_series(
