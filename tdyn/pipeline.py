@@ -24,6 +24,7 @@ from tdyn.inputs.probe.domains import probe_domains
 from tdyn.inputs.series.catalog import Catalog
 from tdyn.inputs.series.checkpoints import steps_on_hand
 from tdyn.inputs.series.hub import Downloads
+from tdyn.interpret.views import Views
 from tdyn.model.activation_files import FileActivations
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.model.cache import Cache
@@ -108,9 +109,15 @@ class Pipeline:
     def _pilots(self) -> list[Pilot]:
         return [Pilot.open(folder) for folder in dict.fromkeys(self.config.pilots)]
 
+    @cached_property
+    def _views(self) -> Views:
+        return Views.from_config(self.config, self.source)
+
     def _context(self) -> StageContext:
         """It is made anew for each call, because the run that `features_of` names may have been fitted again."""
-        return StageContext(self.source, self.config, self._schedule, self._store, self._group, self._catalog)
+        return StageContext(
+            self.source, self.config, self._schedule, self._store, self._group, self._catalog, self._views
+        )
 
     @cached_property
     def _request(self) -> ForecastRequest:
@@ -290,7 +297,8 @@ class Pipeline:
         """Give the table of `Run.promoted` for any checkpoint."""
         source, fit = self._models, self._stored_fit()
         index = self._index_of(step, fit)
-        return promoted_tokens(source, index, partial(fit.directions, source.steps[index]))
+        with source.hooked(index) as hooked:
+            return promoted_tokens(hooked, source.tokenizer, partial(fit.directions, source.steps[index]))
 
     def _steps_of(self, fit: StoredFit) -> list[int]:
         """List the fit's steps whose checkpoints are at hand."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from jaxtyping import Float
 from torch.nn.functional import normalize
 
 from tdyn.inputs.probe.encoding import spell
-from tdyn.model.activations import ModelActivations
+from tdyn.model.hooked import HookedCheckpoint
 
 _TOKENS_PER_FEATURE = 10
 """This many are enough to show a feature's theme, and few enough to read at a glance."""
@@ -19,30 +20,29 @@ _FEATURES_AT_ONCE = 256
 
 
 def promoted_tokens(
-    source: ModelActivations, index: int, directions: Callable[[str], Float[np.ndarray, "feature d_model"]]
+    hooked: HookedCheckpoint, tokenizer: Any, directions: Callable[[str], Float[np.ndarray, "feature d_model"]]
 ) -> pd.DataFrame:
-    """List the tokens whose logits each feature raises most, at the checkpoint with this index.
+    """List the tokens whose logits each feature raises most.
 
     `directions` gives a component's decoders in the residual stream, and a feature's write is their sum over the
     components. The table's `score` is the rise in the logit, in standard deviations over the vocabulary.
     """
-    components = source.layout.components
+    components = hooked.layout.components
     # A stream already holds what the other components wrote.
     writers = [component.name for component in components if component.kind != "residual"] or [components[-1].name]
     writes = torch.as_tensor(sum(map(directions, writers)))
     features = writes.any(1).nonzero()[:, 0]
     ranked = []
-    with source.hooked(index) as hooked:
-        bias = hooked.unembed(torch.zeros_like(writes[:1]))
-        for batch in features.split(_FEATURES_AT_ONCE):
-            unit_rms = normalize(writes[batch]) * writes.shape[1] ** 0.5
-            logits = (hooked.unembed(unit_rms) - bias)[:, : len(source.tokenizer)]
-            scores = (logits - logits.mean(1, keepdim=True)) / logits.std(1, keepdim=True).clamp_min(1e-30)
-            ranked.append(scores.topk(min(_TOKENS_PER_FEATURE, scores.shape[1])))
+    bias = hooked.unembed(torch.zeros_like(writes[:1]))
+    for batch in features.split(_FEATURES_AT_ONCE):
+        unit_rms = normalize(writes[batch]) * writes.shape[1] ** 0.5
+        logits = (hooked.unembed(unit_rms) - bias)[:, : len(tokenizer)]
+        scores = (logits - logits.mean(1, keepdim=True)) / logits.std(1, keepdim=True).clamp_min(1e-30)
+        ranked.append(scores.topk(min(_TOKENS_PER_FEATURE, scores.shape[1])))
     scores = torch.cat([top.values for top in ranked]).cpu()
     ids = torch.cat([top.indices for top in ranked]).cpu()
     table = pd.DataFrame(
         {"feature": features.repeat_interleave(ids.shape[1]).numpy(), "token_id": ids.flatten().numpy()}
     )
-    spelled = table["token_id"].map(cache(partial(spell, source.tokenizer)))
+    spelled = table["token_id"].map(cache(partial(spell, tokenizer)))
     return table.assign(token=spelled.astype("str"), score=scores.flatten().numpy())

@@ -1,9 +1,7 @@
 """What effects are measured on: some text and a metric."""
 
-import runpy
 import uuid
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +19,7 @@ from tdyn.inputs.probe.documents import read_documents
 from tdyn.inputs.probe.domains import refuse_two_spellings
 from tdyn.inputs.probe.encoding import is_usable
 from tdyn.inputs.probe.tokenization import by_sequence, context_length, tokenize_probe
+from tdyn.inputs.user_functions import load_function
 from tdyn.model.activations import ModelActivations
 
 _MOST_DEFAULT_DOMAINS = 8
@@ -150,14 +149,8 @@ def _load_function(metric: str | MetricFunction) -> _UserFunction:
     """`metric` is the function itself, or FILE.py:FUNCTION."""
     if callable(metric):
         return _UserFunction(metric, uuid.uuid4().hex)
-    path, _, name = metric.rpartition(":")
-    try:
-        function = runpy.run_path(path).get(name)
-    except (OSError, SyntaxError, ImportError) as error:
-        raise InputError(f"cannot run the task file {path}: {error}") from error
-    if not callable(function):
-        raise InputError(f"{path} defines no function {name!r}")
-    return _UserFunction(function, digest_files([Path(path)]))
+    function, path = load_function(metric, "task")
+    return _UserFunction(function, digest_files([path]))
 
 
 def _pair_task(task: TaskConfig, config: Config, source: ModelActivations) -> Task:

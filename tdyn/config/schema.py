@@ -23,6 +23,7 @@ from crosscoders import InputError
 from crosscoders.priors import Family
 from tdyn.config.limits import MOST
 from tdyn.config.tasks import TaskConfig
+from tdyn.config.views import ViewName, ViewSource, is_column
 from tdyn.config.yaml_file import ConfigPath, Section, beside_config, describe_errors, read_config
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -241,6 +242,8 @@ class Config(Section):
     features_of: ConfigPath | None = None
     """This run folder's features are tracked through the series, in place of learning new ones."""
     prior: PriorConfig = PriorConfig()
+    views: dict[ViewName, ViewSource] = Field(default={})
+    """Each view of your own is a column of the probe, or a function from the table of tokens to a key for each."""
     tasks: list[TaskConfig] | None = None
     """By default each domain's loss is a task."""
     lineage: LineageConfig = LineageConfig()
@@ -272,9 +275,16 @@ class Config(Section):
                 raise ValueError("`series` and `probe` are required, or else `activations`")
         elif self.series or self.probe or self.tasks or self.tokenizer or self.components != ComponentsConfig():
             raise ValueError("`activations` has no model: leave out series, probe, tokenizer, components and tasks")
+        elif self.view_columns:
+            raise ValueError("`activations` has no probe to take a view's column from: give a function")
         if not (self.components.heads or self.components.mlp or self.components.residual):
             raise ValueError("`components` must leave on at least one of heads, mlp and residual")
         return self
+
+    @property
+    def view_columns(self) -> dict[str, str]:
+        """These views are columns of the probe."""
+        return {name: str(given) for name, given in self.views.items() if is_column(given)}
 
     def changed(self, keys: dict[str, Any]) -> Self:
         """Return a checked copy with these top-level keys replaced."""

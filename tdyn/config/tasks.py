@@ -18,8 +18,13 @@ from crosscoders import InputError
 from tdyn.config.yaml_file import ConfigPath, Section, beside_config, describe_errors
 
 Baseline = Literal["mean", "probe_mean", "zero", "counterfactual"]
-_FUNCTION = re.compile(r"(.+\.py):(\w+)")
+FUNCTION = re.compile(r"(.+\.py):(\w+)")
 _BUILT_IN = ("loss", "logit", "margin")
+
+
+def function_name(given: Any) -> str:
+    """A function that was passed in Python is written down by its name."""
+    return given if isinstance(given, str) else getattr(given, "__name__", type(given).__name__)
 
 
 class TaskConfig(Section):
@@ -43,7 +48,7 @@ class TaskConfig(Section):
         """Expand `loss`, `loss:DOMAIN`, `PAIRS.jsonl`, `FILE.py:FUNCTION` or a function."""
         if isinstance(given, dict):
             return {"metric": "margin"} | given if "path" in given else given
-        if callable(given) or (isinstance(given, str) and _FUNCTION.fullmatch(given)):
+        if callable(given) or (isinstance(given, str) and FUNCTION.fullmatch(given)):
             return {"metric": given}
         if not isinstance(given, str | Path):
             return given
@@ -59,7 +64,7 @@ class TaskConfig(Section):
     def _known_metric(cls, metric: Any, info: ValidationInfo) -> Any:
         if callable(metric) or metric in _BUILT_IN:
             return metric
-        if not (match := _FUNCTION.fullmatch(metric)):
+        if not (match := FUNCTION.fullmatch(metric)):
             raise ValueError(f"{metric!r} is not {', '.join(_BUILT_IN)} or FILE.py:FUNCTION")
         return f"{beside_config(match[1], info)}:{match[2]}"
 
@@ -75,11 +80,11 @@ class TaskConfig(Section):
 
     @field_serializer("metric")
     def _metric_name(self, metric: Any) -> str:
-        return metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
+        return function_name(metric)
 
     @property
     def label(self) -> str:
-        metric = None if self.metric == "margin" else self._metric_name(self.metric).rpartition(":")[2]
+        metric = None if self.metric == "margin" else function_name(self.metric).rpartition(":")[2]
         return self.name or ":".join(filter(None, [metric, self.path.stem if self.path else None, self.domain]))
 
 

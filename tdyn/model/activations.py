@@ -1,7 +1,7 @@
 """What the stages ask of a source of activations, and the source that runs the models on the probe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -59,6 +59,8 @@ class Activations(ABC):
     workspace: Workspace
     recipe: dict[str, str]
     """These digests cover all that the activations depend on, apart from the checkpoints."""
+    document_keys: Sequence[Mapping[str, str]] = ()
+    """Each document has these values in the probe's columns that are views. No activation depends on them."""
 
     @property
     def steps(self) -> list[int]:
@@ -183,10 +185,12 @@ class ModelActivations(Activations):
         later = [checkpoint for checkpoint in checkpoints[1:] if until is None or checkpoint.step <= until]
         tokenizer = load_tokenizer(checkpoints[0], config.tokenizer, later)
         models.check_context(0, config.probe.context or 0)
-        documents = read_documents(config.probe, tokenizer)
+        documents = read_documents(config.probe, tokenizer, config.view_columns.values())
         context = config.probe.context or choose_context(documents, tokenizer, models.longest_context)
         table = tokenize_probe(documents, tokenizer, config.probe.tokens, context, config.seed)
-        return cls(models, tokenizer, table, workspace, cache=cache, always_fp32=config.precision == "fp32")
+        source = cls(models, tokenizer, table, workspace, cache=cache, always_fp32=config.precision == "fp32")
+        source.document_keys = [document.keys for document in documents]
+        return source
 
     def on_text(self, table: pd.DataFrame) -> Self:
         """Make a source of the same series on other tokens, of which nothing is cached."""

@@ -101,6 +101,8 @@ class Layer(NamedTuple):
     mlp: Writer
     whole: Writer
     heads: int
+    attention_module: Module
+    """With eager attention, its outputs include the pattern."""
 
 
 def find_layers(model: Any) -> list[Layer]:
@@ -123,6 +125,7 @@ def find_layers(model: Any) -> list[Layer]:
                 _writer(block, blocks.submodules, "mlp", "out", "ln2_post"),
                 Writer(block),
                 config.n_heads,
+                block.get_submodule(blocks.submodules["attn"].name or ""),
             )
             for block in model.get_submodule(blocks.name)
         ]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 from einops import einsum, rearrange, repeat
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.hooks import RemovableHandle
@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from crosscoders import InputError, Layout
 from tdyn.config.schema import ComponentsConfig
 from tdyn.model.architecture import HookOutput, Writer, find_layers
+from tdyn.model.attention import AttentionRecorder
 
 _BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 """A larger batch has less overhead for each token, and takes more memory."""
@@ -144,7 +145,7 @@ class HookedCheckpoint:
         self.layout = Layout.of({name: len(basis) for name, basis in self.bases.items()})
 
     def _taps_of(self, layer: int, groups: int) -> _LayerTaps:
-        attention, mlp, whole, heads = self._architecture[layer]
+        attention, mlp, whole, heads, _ = self._architecture[layer]
         identity = torch.eye(self.d_model, device=self.device)[None]
         channels = _Tap([f"L{layer}.MLP"], mlp, None, identity)
         if groups > 1:
@@ -256,6 +257,15 @@ class HookedCheckpoint:
             taps = zip(self._taps, rows.split(widths, dim=1), strict=True)
             self._run_layers(batch, [(tap.writer, partial(_fill, columns, tap)) for tap, columns in taps])
         return writes
+
+    def attended(self, ids: Int[Tensor, "sequence position"]) -> dict[str, Integer[Tensor, " token"]]:
+        """Say how many positions back each head attends most, from each token. See `AttentionRecorder`."""
+        layers = {layer: self._architecture[layer] for layer in self._layers if f"L{layer}.H0" in self.bases}
+        recorder = AttentionRecorder(layers, ids.shape[1])
+        with recorder.watching(self._model):
+            for batch in ids.split(min(self.batch_rows(ids), recorder.rows)) if recorder.rows else ():
+                self._run_layers(batch, [])
+        return recorder.distances()
 
     @cached_property
     def stream_positions(self) -> dict[str, StreamPosition]:

@@ -6,11 +6,15 @@ The files inside a piece are named by the module of this package that writes and
 STAGES = ("extract", "fit", "lineage", "intervene", "forecast", "backtest")
 """Each keeps its pieces in a folder of its name."""
 CODE, FIT, LINEAGE, OUTCOMES = "code", "fit", "lineage", "outcomes"
+LABELS, MECHANISMS, MECHANISM_EFFECTS = "labels", "mechanisms", "mechanism-effects"
+MADE_BY = {LABELS: FIT, MECHANISMS: LINEAGE, MECHANISM_EFFECTS: "intervene"}
+"""A stage publishes these apart from its other results, so they can be added to a folder that has only those."""
+FEATURE_LABELS = f"{LABELS}/features"
 JUDGED, EARLIER = "judged", "earlier"
 MANIFEST, LOCK, RECORD = "run.json", "run.lock", "record.json"
 SUMMARY, REPORT, WANDB = "summary.json", "report.html", "wandb"
 CACHE, DOWNLOADS, SCRATCH, KEPT = "cache", "downloads", ".tdyn-partial", "kept"
-RESERVED = (*STAGES, CODE, OUTCOMES, JUDGED, CACHE, DOWNLOADS, WANDB, SUMMARY, REPORT)
+RESERVED = (*STAGES, *MADE_BY, CODE, OUTCOMES, JUDGED, CACHE, DOWNLOADS, WANDB, SUMMARY, REPORT)
 """A folder that holds one of these and no manifest is someone else's."""
 
 _HASH_IN_NAME = 12
@@ -23,6 +27,11 @@ def extraction(step: int) -> str:
 
 def interventions(step: int) -> str:
     return f"intervene/step-{step}"
+
+
+def at_step(result: str, step: int) -> str:
+    """The name of one checkpoint's piece of the labels or of the mechanisms' effects."""
+    return f"{result}/step-{step}"
 
 
 def forecast(cutoff: int, identity: str) -> str:

@@ -82,7 +82,8 @@ class Store:
         """Make the error for a stage that is not finished."""
         state = "is unfinished, or was made from other inputs" if (self.folder / stage).exists() else "is missing"
         elsewhere = ". Superseded results are in `run.earlier`" if earlier_folders(self.folder) else ""
-        return MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {stage}`{elsewhere}")
+        command = names.MADE_BY.get(stage, stage)
+        return MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {command}`{elsewhere}")
 
     def used_bytes(self) -> int:
         """Add up the cache, which gives way to results, and the stored arrays, which may not need writing again."""

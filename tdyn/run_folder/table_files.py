@@ -1,15 +1,16 @@
-"""The pieces that are tables: lineage, interventions, outcomes and the backtest."""
+"""The pieces that are tables: labels, lineage, mechanisms, interventions, outcomes and the backtest."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Integer
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-_READABLE = "arrays.safetensors"
+_READABLE, _ATTENTION = "arrays.safetensors", "attention.safetensors"
 
 
 def save_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
@@ -19,6 +20,17 @@ def save_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
 
 def load_table(folder: Path, name: str) -> pd.DataFrame:
     return pd.read_parquet(folder / f"{name}.parquet")
+
+
+def save_attention(folder: Path, distances: Mapping[str, Integer[np.ndarray, " token"]]) -> None:
+    """Save how far back each head attends from each token."""
+    save_file(dict(distances), folder / _ATTENTION)
+
+
+def load_attention(folder: Path, heads: Collection[str] | None = None) -> dict[str, Integer[np.ndarray, " token"]]:
+    """Load it for these heads, or for all. It is empty where there was no model."""
+    with safe_open(folder / _ATTENTION, "np") as file:
+        return {head: file.get_tensor(head) for head in sorted(file.keys()) if heads is None or head in heads}
 
 
 class TracedSteps(NamedTuple):

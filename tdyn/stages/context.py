@@ -16,13 +16,18 @@ from tdyn.config.limits import within_limit
 from tdyn.config.schema import Config
 from tdyn.inputs.exposure.sources import Schedule
 from tdyn.inputs.series.catalog import Catalog
+from tdyn.interpret.views import Views
 from tdyn.model.activations import Activations
+from tdyn.run_folder import names
 from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.store import MissingResult, Store
 
 _KEYS_OF_LATER_STAGES = {
+    names.LABELS: {"views"},
     "lineage": {"lineage"},
+    names.MECHANISMS: {"lineage"},
     "intervene": {"tasks", "intervene"},
+    names.MECHANISM_EFFECTS: {"tasks", "intervene"},
     "forecast": {"forecast", "pilots"},
     "backtest": {"backtest", "pilots"},
 }
@@ -39,6 +44,7 @@ class StageContext:
     store: Store
     group: ProcessGroup
     catalog: Catalog
+    views: Views
 
     @cached_property
     def settings(self) -> Settings:

@@ -76,6 +76,13 @@ def lent_code(context: StageContext) -> str | None:
     return Store(lender).identity(names.CODE)[names.CODE] if lender else None
 
 
+def labels(context: StageContext) -> tuple[Piece, dict[int, Piece]]:
+    """There is a piece for the features, and one for each of the fit's steps. All stay when the fit gains steps."""
+    inputs = _fit_identity(context) | {"views": digest(context.views.identity)}
+    of_steps = {step: Piece(names.at_step(names.LABELS, step), inputs) for step in StoredFit(context.store).steps}
+    return Piece(names.FEATURE_LABELS, inputs), of_steps
+
+
 def lineage(context: StageContext) -> Piece:
     """The code's identity stands for the steps, so a lineage of a fit's earlier steps agrees with its later inputs."""
     inputs = {name: value for name, value in fit(context).inputs.items() if name not in ("prior", "steps")}
@@ -87,7 +94,7 @@ def interventions(context: StageContext, tasks: Sequence[Task], source: ModelAct
     store = context.store
     asked = digest([[_task(task, source) for task in tasks], context.config.intervene.model_dump()])
     # A function passed in Python has a new version in each process, so all take the leader's.
-    inputs = store.identity(names.CODE) | store.identity(names.FIT) | {"tasks": context.group.broadcast(asked)}
+    inputs = _fit_identity(context) | {"tasks": context.group.broadcast(asked)}
     return {step: Piece(names.interventions(step), inputs) for step in StoredFit(store).steps}
 
 
@@ -164,6 +171,10 @@ def _continued(context: StageContext) -> Inputs | None:
     steps = fitted + [step for step in context.source.steps if step > fitted[-1]]
     # The stored steps keep their past, because a growing log's account of it shifts a little with every new row.
     return _by_checkpoint(context, steps) | _stored_inputs(context) | {"steps": digest(steps)}
+
+
+def _fit_identity(context: StageContext) -> Inputs:
+    return context.store.identity(names.CODE) | context.store.identity(names.FIT)
 
 
 def _stored_inputs(context: StageContext) -> Inputs:

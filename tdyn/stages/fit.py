@@ -25,6 +25,7 @@ from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.history import feature_shares, training_domains
 from tdyn.stages.extract import extract_series
 from tdyn.stages.fitting.code import make_code
+from tdyn.stages.interpretation.labels import label_series
 
 
 def fit_series(context: StageContext) -> None:
@@ -45,6 +46,7 @@ def fit_series(context: StageContext) -> None:
         with store.writing(piece, extends=bool(stored)) if group.is_leader else nullcontext(store.scratch) as folder:
             _solve(context, series_stats, stored, folder)
     context.publish(names.FIT, [names.CODE, names.FIT])
+    label_series(context)
 
 
 def _say_why_not_continued(context: StageContext) -> None:
@@ -92,7 +94,8 @@ def _solve(context: StageContext, series_stats: list[ActivationStats], stored: S
         return
     promoted = None
     if isinstance(source, ModelActivations):
-        promoted = promoted_tokens(source, len(steps) - 1, partial(load_directions, folder, steps[-1]))
+        with source.hooked(len(steps) - 1) as hooked:
+            promoted = promoted_tokens(hooked, source.tokenizer, partial(load_directions, folder, steps[-1]))
     about = {
         "features_of": config.features_of and str(config.features_of),
         "lent_code": fingerprints.lent_code(context),

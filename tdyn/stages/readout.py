@@ -33,7 +33,7 @@ def checkpoint_decoders(source: Activations, fit: StoredFit, index: int, tasks: 
     inverse_scale = source.layout.spread(reciprocal(scale))
     code = fit.code.token_latents
     chosen = choose_tokens(_free_tokens(code, tasks), source.context, source.layout.width)
-    stats, chunks = fit.stats(step), _read_tokens(source, index, chosen)
+    stats, chunks = fit.stats(step), read_tokens(source, index, chosen)
     inputs = (stats.limit(writes, source.layout).sub_(mean).mul_(inverse_scale) for writes in chunks)
     directions = [fit.directions(step, name, residual=False) for name in source.layout.names]
     decoders = torch.from_numpy(np.concatenate(directions, axis=1)).to(device)
@@ -63,7 +63,7 @@ def choose_tokens(free: Bool[np.ndarray, " token"], context: int, width: int) ->
     return chosen
 
 
-def _read_tokens(
+def read_tokens(
     source: Activations, index: int, chosen: Bool[np.ndarray, " token"]
 ) -> Iterator[Float[Tensor, "_token width"]]:
     """Yield a copy of a checkpoint's writes on the chosen tokens, a span at a time."""

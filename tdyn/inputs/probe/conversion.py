@@ -1,8 +1,8 @@
 """Turning a record into a document: finding its text, chat or token ids, and its domain."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
@@ -27,6 +27,8 @@ _CHAT_DATE = date(2024, 1, 1)
 class Document:
     content: Content
     domain: str | None = None
+    keys: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """These are its values in the columns that are views."""
 
 
 def content_columns(probe: ProbeConfig) -> tuple[str, ...]:
@@ -34,12 +36,25 @@ def content_columns(probe: ProbeConfig) -> tuple[str, ...]:
     return (column_name(probe.text_column),) if probe.text_column else _TEXT_COLUMNS + _LIST_COLUMNS
 
 
-def to_document(record: Record, probe: ProbeConfig, tokenizer: Any) -> Document:
+def to_document(record: Record, probe: ProbeConfig, tokenizer: Any, view_columns: Collection[str] = ()) -> Document:
     """Return the record's document. A chat goes through the tokenizer's template, and token ids lose their padding."""
+    place, fields = record
+    keys = {}
+    for column in view_columns:
+        value = _look_up(fields, column)
+        if isinstance(value, list | Mapping):
+            raise InputError(f"{place}: a view's column has one value for a document, and {column} has many")
+        if key := _as_name(value):
+            keys[column] = key
+    document = _read_content(record, probe, tokenizer)
+    return replace(document, keys=keys) if keys else document
+
+
+def _read_content(record: Record, probe: ProbeConfig, tokenizer: Any) -> Document:
     place, fields = record
     column = _choose_column(record, probe)
     value = fields[column]
-    domain = _domain(fields, probe)
+    domain = _as_name(_look_up(fields, probe.domain_column or "domain"))
     if isinstance(value, str) and value.strip() and column in _LIST_COLUMNS and not probe.text_column:
         raise InputError(f"{place}: {column} is a list written out as text. Save it as JSON Lines or Parquet")
     if value is None or isinstance(value, str):
@@ -69,10 +84,15 @@ def _is_scalar(value: Any) -> bool:
     return not re.match(r"\s*(\[|$)", value) if isinstance(value, str) else isinstance(value, int | float)
 
 
-def _domain(fields: dict[str, Any], probe: ProbeConfig) -> str | None:
+def _look_up(fields: dict[str, Any], column: str) -> Any:
+    """A name such as `meta.source` looks inside a column."""
     value: Any = fields
-    for key in (probe.domain_column or "domain").split("."):
+    for key in column.split("."):
         value = as_fields(value).get(column_name(key)) if isinstance(value, Mapping) else None
+    return value
+
+
+def _as_name(value: Any) -> str | None:
     return None if value is None else str(value).strip() or None
 
 

@@ -3,8 +3,9 @@
 `records` reads the files, `conversion` makes a document of each record, and `sampling` keeps as many as are needed.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,19 +46,23 @@ _MOST_DOMAINS_TRIED = 16
 """Each domain's ids may come from elsewhere, so they are tried apart, unless that would take long."""
 
 
-def read_documents(probe: ProbeConfig, tokenizer: Any) -> list[Document]:
+def read_documents(probe: ProbeConfig, tokenizer: Any, view_columns: Collection[str] = ()) -> list[Document]:
     """Return the probe's documents, or a fair sample if there are far more than `probe.tokens` needs.
 
     Blank and repeated documents are dropped: a repeat would be both fitted on and held out.
     """
     room = max(_LEAST_CHARACTERS_KEPT, _CHARACTERS_KEPT_PER_TOKEN * (probe.tokens or 0))
+    convert = partial(to_document, probe=probe, tokenizer=tokenizer, view_columns=view_columns)
     if probe.path is None or is_saved_dataset(probe.path):
-        candidates = _dataset_documents(probe, tokenizer, room)
+        candidates = _dataset_documents(probe, convert, room)
     else:
-        candidates = _local_documents(probe.path, probe, tokenizer, room)
+        candidates = _local_documents(probe.path, probe, tokenizer, convert, room)
     domains: set[str | None] = set()
     documents = sample_by_hash(_noting_domains(candidates, domains), room)
     _check(documents, probe, tokenizer)
+    for column in view_columns:
+        if not any(column in document.keys for document in documents):
+            raise InputError(f"a view is the column {column!r}, but no document of the probe has that")
     note_lost_domains(domains, {document.domain for document in documents})
     return documents
 
@@ -91,11 +96,11 @@ def _with_domain(documents: Iterable[Document], domain: str | None) -> Iterator[
     return (replace(each, domain=domain) if domain and not each.domain else each for each in documents)
 
 
-def _dataset_documents(probe: ProbeConfig, tokenizer: Any, room: int) -> Iterator[Document]:
+def _dataset_documents(probe: ProbeConfig, convert: Callable[[Record], Document], room: int) -> Iterator[Document]:
     """Where several splits are read, a document with no domain takes the name of its split."""
 
     def read(rows: Any) -> Iterator[Document]:
-        return (to_document(record, probe, tokenizer) for record in read_split_records(rows, probe))
+        return map(convert, read_split_records(rows, probe))
 
     splits = open_splits(probe)
     for name, rows in splits.items():
@@ -104,7 +109,9 @@ def _dataset_documents(probe: ProbeConfig, tokenizer: Any, room: int) -> Iterato
         yield from _with_domain(documents, name if len(splits) > 1 and not probe.domain_column else None)
 
 
-def _local_documents(path: Path, probe: ProbeConfig, tokenizer: Any, room: int) -> Iterator[Document]:
+def _local_documents(
+    path: Path, probe: ProbeConfig, tokenizer: Any, convert: Callable[[Record], Document], room: int
+) -> Iterator[Document]:
     files = _probe_files(path)
     whole_files = sum(format_suffix(file) in _TEXT for file in files) >= _LEAST_WHOLE_FILES
     domains = _file_domains(path, files, whole_files, by_name=not probe.domain_column)
@@ -116,7 +123,7 @@ def _local_documents(path: Path, probe: ProbeConfig, tokenizer: Any, room: int) 
         elif suffix in ARRAY_SUFFIXES:
             documents = map(Document, read_token_rows(file, tokenizer, room // _CHARACTERS_PER_ID))
         else:
-            documents = (to_document(record, probe, tokenizer) for record in _table_records(file, probe))
+            documents = map(convert, _table_records(file, probe))
         yield from _with_domain(documents, domains[file])
 
 

@@ -1,0 +1,1 @@
+"""The parts of the fit and lineage stages that say what was learned."""

@@ -1,0 +1,115 @@
+"""The end of the fit stage: each feature's label, and at each checkpoint the roles and what is promoted."""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Integer
+from scipy.sparse import csr_array
+
+from crosscoders.data import EXCLUDED
+from tdyn.causal.direct_path import promoted_tokens
+from tdyn.interpret.labels import label_features, label_kinds
+from tdyn.interpret.phrases import find_phrases, phrase_surprisal
+from tdyn.interpret.roles import RoleMeter
+from tdyn.interpret.views import Views
+from tdyn.model.activations import Activations, ModelActivations
+from tdyn.run_folder import names
+from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.table_files import load_table, save_attention, save_tables
+from tdyn.stages import fingerprints
+from tdyn.stages.context import StageContext
+from tdyn.stages.readout import choose_tokens, read_tokens
+
+
+def label_series(context: StageContext) -> None:
+    """A step whose checkpoint is gone keeps what was measured there, if that was with the same views."""
+    store, source, fit = context.store, context.source, StoredFit(context.store)
+    of_features, of_steps = fingerprints.labels(context)
+    present = [index for index, step in enumerate(source.steps) if step in of_steps]
+
+    def label(_: StageContext) -> None:
+        if not store.holds(of_features):
+            with store.writing(of_features) as folder:
+                _label(source, fit, context.views, present[-1], folder)
+
+    missing = [index for index in present if not store.holds(of_steps[source.steps[index]])]
+    context.group.wait()
+    context.on_leader(label)
+    if own := context.group.share(missing):
+        describer = _Describer(source, fit, context.views, load_table(store.folder / of_features.name, "phrases"))
+        for index in source.each(own, "Measuring roles"):
+            with store.writing(of_steps[source.steps[index]]) as folder:
+                save_tables(folder, describer.describe(index))
+    context.group.wait()
+    context.publish(names.LABELS, [piece.name for piece in (of_features, *of_steps.values()) if store.holds(piece)])
+
+
+def _label(source: Activations, fit: StoredFit, views: Views, index: int, folder: Path) -> None:
+    """What heads attend to is taken from the checkpoint with this index."""
+    code, step = fit.code.token_latents, source.steps[index]
+    attention = {}
+    if isinstance(source, ModelActivations):
+        with source.hooked(index) as hooked:
+            attention = {head: distance.numpy() for head, distance in hooked.attended(source.ids).items()}
+    strength = fit.arrays["strength"][fit.steps.index(step)]
+    labels = label_code(code.values, strength, fit, views, attention)
+    tables = {"labels": labels, "phrases": find_phrases(code, views), "heads": views.attention_scores(attention)}
+    save_tables(folder, tables)
+    save_attention(folder, attention)
+
+
+def label_code(
+    values: csr_array,
+    strength: Float[np.ndarray, "component feature"],
+    fit: StoredFit,
+    views: Views,
+    attention: Mapping[str, Integer[np.ndarray, " token"]],
+) -> pd.DataFrame:
+    """Label any code of the fit's tokens. The `head` of a feature is the one that holds it most strongly, if any."""
+    heads: dict[int, str] = {}
+    if attention:
+        known = list(attention)
+        in_heads = strength[list(map(fit.layout.names.index, known))]
+        held = np.flatnonzero(in_heads.max(0) >= fit.settings.threshold)
+        heads = {int(feature): known[head] for feature, head in zip(held, in_heads.argmax(0)[held], strict=True)}
+    attended = cache(lambda head: views.attended(head, attention[head]))
+    own_views = {feature: attended(head) for feature, head in heads.items()}
+    labels = label_features(values, fit.code.token_latents.table, views.shared, own_views)
+    labels["head"] = labels["feature"].map(heads).astype("str")
+    return labels.assign(kind=label_kinds(labels, values, views, attention))
+
+
+class _Describer:
+    """It measures every checkpoint on the same tokens."""
+
+    def __init__(self, source: Activations, fit: StoredFit, views: Views, phrases: pd.DataFrame) -> None:
+        self._source = source
+        self._fit = fit
+        self._phrases = phrases
+        self._view_names = [view.name for view in views.shared]
+        folds = fit.code.token_latents.table["fold"].to_numpy()
+        self._chosen = choose_tokens(folds != EXCLUDED, source.context, width=0)
+        self._meter = RoleMeter(views.shared, folds, self._chosen, source.workspace.device)
+        self._writes = source.workspace.zeros(int(self._chosen.sum()), source.layout.width)
+
+    def describe(self, index: int) -> dict[str, pd.DataFrame]:
+        source, step = self._source, self._source.steps[index]
+        tables = {"roles": self._roles(index)}
+        if isinstance(source, ModelActivations):
+            with source.hooked(index) as hooked:
+                tables["promoted"] = promoted_tokens(hooked, source.tokenizer, partial(self._fit.directions, step))
+                tables["phrases"] = pd.DataFrame({"surprisal": phrase_surprisal(hooked, source.ids, self._phrases)})
+        return tables
+
+    def _roles(self, index: int) -> pd.DataFrame:
+        """It has a row for each component, and a column for each view."""
+        layout, stats = self._source.layout, self._fit.stats(self._source.steps[index])
+        filled = 0
+        for chunk in read_tokens(self._source, index, self._chosen):
+            self._writes[filled : filled + len(chunk)] = stats.limit(chunk, layout)
+            filled += len(chunk)
+        roles = self._meter.measure(self._writes, layout) * (stats.scale > 0)[:, None]
+        return pd.DataFrame(roles.numpy(), columns=self._view_names)
