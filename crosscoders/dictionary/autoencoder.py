@@ -45,12 +45,12 @@ class TopK(NamedTuple):
     threshold: float
 
 
-def batch_top_k(scores: Float[Tensor, "token feature"], active: int, hint: float) -> TopK:
+def batch_top_k(scores: Float[Tensor, "token feature"], active: float, hint: float) -> TopK:
     """Keep the batch's largest positive scores, at most `active` for a token on average.
 
     `hint` is the last batch's threshold, or 0. It spares sorting nearly all of the scores.
     """
-    wanted = active * len(scores)
+    wanted = round(active * len(scores))
     places = places_above(scores, _HINT_MARGIN * hint)
     if len(places) < wanted:
         places = places_above(scores, 0)

@@ -51,6 +51,13 @@ _WARM_UP = 0.02
 """The rate rises over this first share of the steps, while Adam's estimates rest on few batches."""
 _DECAY = 0.5
 """The rate falls to 0 over this last share of the steps, which trades progress for less noise."""
+_ENCODER_DECAY = 0.5
+"""This decoupled weight decay clears the encoder of what its start and the batches' noise have left in it."""
+
+_FIRST_ACTIVE = 3
+"""Training starts with this many features on a token, so that common, distinct ones settle first under any seed."""
+_RISE = 0.6
+"""The number rises geometrically over this share of the steps. More would leave less time at the final number."""
 
 _REVIVALS = 20
 """Features are revived at the ends of this many periods. More would leave fewer firings in each to judge by."""
@@ -85,29 +92,38 @@ def train_autoencoder(
         return take_rows(sketch.coordinates, drawn, workspace.device)
 
     autoencoder = _initial_autoencoder(draw(max(settings.features, settings.batch)), settings, generator)
-    parameters = [autoencoder.encoder, autoencoder.encoder_bias, autoencoder.decoder, autoencoder.decoder_bias]
-    optimiser = torch.optim.Adam(parameters, betas=_ADAM_BETAS, eps=1e-12, fused=True)
+    groups = [
+        {"params": [autoencoder.encoder], "weight_decay": _ENCODER_DECAY},
+        {"params": [autoencoder.encoder_bias, autoencoder.decoder, autoencoder.decoder_bias], "weight_decay": 0},
+    ]
+    optimiser = torch.optim.AdamW(groups, betas=_ADAM_BETAS, eps=1e-12, fused=True)
     firings = torch.zeros(settings.features, device=workspace.device)
     threshold = 0.0
     curve = []
     for step in workspace.progress(range(1, steps + 1), "Learning the code"):
         inputs = draw(settings.batch).div_(autoencoder.scale)
-        pattern, values, threshold = batch_top_k(
-            autoencoder.scores(inputs, workspace.fast_type), settings.active, threshold
-        )
+        active = _active_at(step / steps, settings.active)
+        pattern, values, threshold = batch_top_k(autoencoder.scores(inputs, workspace.fast_type), active, threshold)
         error = autoencoder.error(inputs, pattern, values)
         if (step - 1) % _LOCALITY_EVERY == 0:
             locality = _locality_gradient(autoencoder.decoder, sketch.metrics, settings.active)
             curve.append({"step": step, "sketch_fvu": float(error.square().sum() / inputs.square().sum())})
         firings += _set_gradients(autoencoder, inputs, error, pattern, values, locality)
         schedule = min(step / steps / _WARM_UP, 1.0, (1 - (step - 1) / steps) / _DECAY)
-        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * schedule / inputs.shape[1] ** 0.5
+        for group in optimiser.param_groups:
+            group["lr"] = _LEARNING_RATE * schedule / inputs.shape[1] ** 0.5
         optimiser.step()
         normalize(autoencoder.decoder, dim=1, out=autoencoder.decoder)
         if step % revival_period == 0 and step < _REVIVE_UNTIL * steps:
             _revive(autoencoder, firings, pattern, values, error, generator)
             firings.zero_()
     return autoencoder, curve
+
+
+def _active_at(progress: float, final: int) -> float:
+    """Return the mean number of features on a token, once this share of the steps is done."""
+    first = min(_FIRST_ACTIVE, final)
+    return first * (final / first) ** min(progress / _RISE, 1)
 
 
 def _initial_autoencoder(
