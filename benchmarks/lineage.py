@@ -20,7 +20,7 @@ import crosscoders
 from crosscoders.data.folds import EXCLUDED, HELD_OUT
 from crosscoders.lineage.tracing import recurring
 from tdyn import Config, Pipeline, load_config
-from tdyn.run_folder.extract_files import StoredExtraction
+from tdyn.run_folder.pieces.extraction import StoredExtraction
 from tdyn.run_folder.store import Store
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -30,8 +30,8 @@ from crosscoders.strength.jackknife import Strength
 from crosscoders.strength.measure import StrengthMeter
 from tdyn import Pipeline
 from tdyn.forecast.history import feature_exposure
-from tdyn.run_folder.extract_files import StoredExtraction
-from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.pieces.extraction import StoredExtraction
+from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.store import Store
 from tdyn.stages.cutoff.history import history_of_fit
 

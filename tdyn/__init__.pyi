@@ -1,5 +1,6 @@
 from . import findings as findings
 from . import plots as plots
+from .comparison import compare as compare
 from .config.schema import Config as Config
 from .config.schema import InputError as InputError
 from .config.schema import load_config as load_config

@@ -32,8 +32,8 @@ from tdyn.progress import ConsoleProgress, console, logger
 from tdyn.report.write_up import report_run, store_judgements, write_up
 from tdyn.results.run import Run
 from tdyn.run_folder import names
-from tdyn.run_folder.fit_files import StoredFit
-from tdyn.run_folder.forecast_files import stored_forecasts
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.forecasts import stored_forecasts
 from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
@@ -194,14 +194,14 @@ class Pipeline:
 
     @torch_defaults()
     def fit(self) -> Run:
-        """Fit the masked dictionary."""
+        """Fit the masked dictionary, label its features, and measure each component's roles."""
         with self._stage() as context:
             fit_series(context)
         return self._open()
 
     @torch_defaults()
     def lineage(self) -> Run:
-        """Name each feature's births, splits and other events."""
+        """Name each feature's births, splits and other events, and the mechanisms that they make up."""
         with self._stage() as context:
             fit_series(context)
             trace_series(context)
@@ -270,7 +270,7 @@ class Pipeline:
             if tasks:
                 intervene_series(context, self._models, tasks)
             else:
-                context.on_leader(lambda _: self._store.withdraw("intervene"))
+                context.on_leader(lambda _: self._store.withdraw("intervene", names.MECHANISM_EFFECTS))
             forecast_series(context, pilots, request, self._outcome_source())
             if cutoffs:
                 backtest_series(context, pilots, cutoffs)

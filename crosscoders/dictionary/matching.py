@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, Real
+from jaxtyping import Bool, Float, Int, Real
 from scipy.sparse import csr_array
+from scipy.sparse.csgraph import maximum_bipartite_matching
 
 SAME_FEATURE = 0.7
 """Two dictionaries have the same feature above this code correlation, where one explains about half of the other."""
@@ -29,10 +30,13 @@ class Matches(NamedTuple):
     """This is the other code's feature, or −1 where none correlates above `SAME_FEATURE`."""
     correlation: Float[np.ndarray, " feature"]
     """This is the correlation with the nearest, however far that is."""
+    alone: Bool[np.ndarray, " feature"]
+    """These features keep a match when no two may share one, in a matching that pairs as many as can be."""
 
 
 def match_features(first: csr_array, second: csr_array) -> Matches:
     """Match each feature of the first [token, feature] code to the one of the second that it correlates with most."""
     correlation = code_correlation(first, second)
     best = correlation.max(1)
-    return Matches(np.where(best > SAME_FEATURE, correlation.argmax(1), -1), best)
+    alone = maximum_bipartite_matching(csr_array(correlation > SAME_FEATURE), perm_type="column") >= 0
+    return Matches(np.where(best > SAME_FEATURE, correlation.argmax(1), -1), best, alone)

@@ -1,6 +1,6 @@
 """What is measured for one task at one checkpoint: screen everything, then ablate exactly on other text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, example_losses
+from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, Edge, example_losses
 from tdyn.causal.attribution import Screen, screen
 from tdyn.causal.significance import Estimate, allow_for_unseen, is_idle, is_rare, is_removable, unseen_effect
 from tdyn.causal.tasks import Task
@@ -47,13 +47,7 @@ def measure_task(
     def ablate_features(groups: Sequence[Int[np.ndarray, " _member"]]) -> pd.DataFrame:
         """Give a row for each group of features, which is taken out of all components at once."""
         edge_sets = [present[np.isin(present[:, 1], group)].tolist() for group in groups]
-        return two_stage_test.ablate(edge_sets).assign(
-            method="exact",
-            edges=[len(edge_set) for edge_set in edge_sets],
-            floor=task.floor,
-            readable=[float(dictionary.readout.explained[group].median()) for group in groups],
-            steady=np.array([test.steady[group].any() for group in groups], bool),
-        )
+        return _ablate_sets(two_stage_test, test, task, edge_sets)
 
     features = _leading_features(edges, config.features)
     leading = _leading_components(screened, config.components)
@@ -67,6 +61,35 @@ def measure_task(
         "coverage": _measure_coverage(test, components, task.floor),
         "losses": _measure_losses(test, task),
     }
+
+
+def measure_mechanisms(
+    hooked: HookedCheckpoint, dictionary: CheckpointDecoders, task: Task, edge_sets: Mapping[int, list[Edge]], seed: int
+) -> pd.DataFrame:
+    """Ablate each mechanism's edges together, and give a row for each. One with no edges has an effect of 0."""
+    types = {"mechanism": "int64", "effect": float, "low": float, "high": float, "p_value": float, "rare": "boolean"}
+    types |= {"method": "str", "edges": "int64", "floor": float, "readable": float, "steady": bool}
+    nothing = {"effect": 0, "low": 0, "high": 0, "p_value": 1, "method": "absent", "edges": 0, "floor": task.floor}
+    rows = [nothing | {"mechanism": number, "steady": False} for number, edges in edge_sets.items() if not edges]
+    if present := {number: edges for number, edges in edge_sets.items() if edges}:
+        test = AblationRunner(hooked, dictionary, task.test, task.config.to)
+        two_stage_test = TwoStageTest(test, task, torch.Generator().manual_seed(seed), unseen_margin=0)
+        ablated = _ablate_sets(two_stage_test, test, task, list(present.values()))
+        rows += ablated.assign(mechanism=list(present)).to_dict("records")
+    return pd.DataFrame(rows, columns=list(types)).astype(types)
+
+
+def _ablate_sets(
+    two_stage_test: TwoStageTest, test: AblationRunner, task: Task, edge_sets: list[list[Edge]]
+) -> pd.DataFrame:
+    groups = [np.unique([feature for _, feature in edge_set]) for edge_set in edge_sets]
+    return two_stage_test.ablate(edge_sets).assign(
+        method="exact",
+        edges=[len(edge_set) for edge_set in edge_sets],
+        floor=task.floor,
+        readable=[float(test.dictionary.readout.explained[group].median()) for group in groups],
+        steady=np.array([test.steady[group].any() for group in groups], bool),
+    )
 
 
 def _leading_features(edges: pd.DataFrame, count: int) -> Int[np.ndarray, " chosen"]:

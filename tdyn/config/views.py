@@ -8,12 +8,12 @@ from pydantic import AfterValidator, PlainSerializer, ValidationInfo
 from tdyn.config.tasks import FUNCTION, function_name
 from tdyn.config.yaml_file import beside_config
 
-NO_VIEW, PHRASE = "none", "phrase"
+NO_VIEW = "none"
 _TAKEN = ("position", "domain", "token", "repeated", "previous", "induction", "two back", "next", "attended")
 
 
 def _own_name(name: str) -> str:
-    if name in (*_TAKEN, NO_VIEW, PHRASE):
+    if name in (*_TAKEN, NO_VIEW):
         raise ValueError(f"tdyn has a view called {name!r} already: choose another name")
     if not name.strip() or "+" in name:
         raise ValueError("a view needs a name, without a `+`")

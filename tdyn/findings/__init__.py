@@ -1,14 +1,17 @@
 """What a run shows, in plain sentences."""
 
 from tdyn.findings.arrivals import describe_arrivals
+from tdyn.findings.changes import describe_changes, describe_phrases
 from tdyn.findings.finding import Finding
 from tdyn.findings.forecasts import describe_forecasts
 from tdyn.findings.lineage import describe_lineage
+from tdyn.findings.mechanisms import describe_mechanisms, describe_missed
 from tdyn.findings.outliers import describe_outliers
 from tdyn.findings.presence import describe_presence
 from tdyn.findings.use import describe_heads, describe_use
 from tdyn.results.counts import edges_by_domain, events_by_step
 from tdyn.results.run import Run
+from tdyn.run_folder import names
 
 __all__ = ["Finding", "edges_by_domain", "events_by_step", "findings", "linked_findings"]
 
@@ -16,7 +19,11 @@ __all__ = ["Finding", "edges_by_domain", "events_by_step", "findings", "linked_f
 def linked_findings(run: Run) -> list[Finding]:
     """Describe each finished stage, in sentences that link to their evidence. The leading ones come first."""
     parts = [
+        (names.LABELS, describe_phrases),
+        (names.MECHANISMS, describe_mechanisms),
+        (names.LABELS, describe_changes),
         ("intervene", describe_heads),
+        ("intervene", describe_missed),
         ("fit", describe_arrivals),
         ("lineage", describe_lineage),
         ("intervene", describe_use),

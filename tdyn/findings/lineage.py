@@ -29,7 +29,7 @@ def _describe_events(run: Run) -> list[Finding]:
     births = events[events["kind"] == "birth"]
     findings = [
         *_describe_births(births),
-        Finding.shown_in("timeline", f"{innate}. The events after it are: {counts}.").leads(births.empty),
+        Finding.shown_in("timeline", f"{innate}. The events after it are: {counts}."),
     ]
     if "token_id" not in run.tokens:
         text = "The activations came without `tokens`, so what token identity gives can count as a birth."
@@ -48,7 +48,7 @@ def _describe_births(births: pd.DataFrame) -> list[Finding]:
     text = f"Training brings {counted(len(births), 'birth')}, most of all: {'; '.join(waves)}."
     if births["recurs_seed"].notna().all():
         text += f" Of all births, {births['recurs_seed'].mean():.0%} recur in a second dictionary."
-    return [Finding.shown_in("features", text, event="birth").leads()]
+    return [Finding.shown_in("features", text, event="birth")]
 
 
 def _describe_recurrence(events: pd.DataFrame, held: pd.DataFrame) -> str:
@@ -57,8 +57,9 @@ def _describe_recurrence(events: pd.DataFrame, held: pd.DataFrame) -> str:
         f"{events['recurs_double'].mean():.0%} at double"
     )
     if events["recurs_seed"].notna().all():
+        one_to_one = f" ({held['recurs_one_to_one'].mean():.0%} one to one)" if "recurs_one_to_one" in held else ""
         sentence += (
-            f". Under a second seed, {held['recurs_seed'].mean():.0%} of the features recur, and "
+            f". Under a second seed, {held['recurs_seed'].mean():.0%} of the features recur{one_to_one}, and "
             f"{events['recurs_seed'].mean():.0%} of the events"
         )
     return sentence + "."

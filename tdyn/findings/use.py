@@ -39,7 +39,7 @@ def describe_head(head: pd.Series, steps: pd.Index, of_pairs: bool) -> str:
         return sentence
     if head["onset"] == steps[0]:
         return sentence + " They have half their effect from the first checkpoint."
-    return sentence + f" Its onset, when they reach half their effect, is step {head['onset']}."
+    return sentence + f" The onset of their use, when they reach half their effect, is step {head['onset']}."
 
 
 def _describe_births_in(run: Run, component: str, steps: pd.Index, onset: int) -> str:
@@ -62,13 +62,13 @@ def _describe_verdicts(effects: pd.DataFrame) -> list[Finding]:
     used = exact[exact["verdict"] == "used"]
     text = f"Of {len(exact):,} exact ablations of promising edges, {len(used):,} show that the edge is used"
     if used.empty:
-        return [Finding.shown_in("use", text + ".").leads()]
+        return [Finding.shown_in("use", text + ".")]
     largest = used.loc[used["effect"].idxmax()]
     text += (
         f". The largest effect is that of feature {largest['feature']} in {largest['component']}: "
         f"{largest['effect']:.3g} on {largest['task']} at step {largest['step']}."
     )
-    return [Finding.shown_in("features", text, verdict="used", feature=largest["feature"]).leads()]
+    return [Finding.shown_in("features", text, verdict="used", feature=largest["feature"])]
 
 
 def _describe_task(run: Run, task: str) -> str:

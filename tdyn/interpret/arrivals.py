@@ -5,8 +5,9 @@ it explains. A group's size is the sum over its edges. Times are indices of chec
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -27,9 +28,13 @@ _LEAST_SIZE = 0.06
 _LEAST_PART = 0.025
 """Further components join it with this share."""
 _LEAST_ATTENDING = 0.01
-"""This share is enough in a head that attends as the view says, since that is evidence of its own."""
+"""This share is enough in a head that attends as the view says while its role doubles, which is evidence too."""
 _BORNE_OUT = 0.25
 """The component's role must be this share of a group's size, or else the features only stand in for something else."""
+_DOMAIN_LEAD = 2.0
+"""A domain's features must gain this many times what the others do, or the change is not the domain's own."""
+_MOST_DOMAIN_RATE = 0.1
+"""They fire on at most this share of its tokens. Denser ones only say which text this is, and seldom recur."""
 _TOGETHER = 1.0
 """Components' parts are of one group if their onsets are this near to that of the largest."""
 _SAME_FEATURES = 0.25
@@ -97,14 +102,16 @@ class Arrival:
     """Some edges whose features have labels of one kind, and whose strengths double within a window."""
 
     view: str
-    domain: str | None
-    """With a domain, they are that domain's features whatever their labels, and sizes are on its tokens alone."""
     edges: pd.DataFrame
     """A row has an edge's `component` as an index, its `feature`, and the `gain` in its size."""
     sizes: Float[np.ndarray, " step"]
     window: slice
-    attends: bool
+    domain: str | None = None
+    """With a domain, they are that domain's features whatever their labels, and sizes are on its tokens alone."""
+    attends: bool = False
     """Whether its components are heads that attend to the view's token."""
+    stands_alone: bool = True
+    """One component's part that does not can only join another's."""
 
     @cached_property
     def course(self) -> Course:
@@ -130,74 +137,99 @@ class ArrivalFinder:
 
     def find(self, dictionary: Dictionary) -> list[Arrival]:
         """Find the groups within each component, and then join those that match, from the largest down."""
-        parts = [part for component in range(len(self.layout.names)) for part in self._parts(dictionary, component)]
+        components = range(len(self.layout.names)) if len(dictionary.strength) > 1 else ()
+        parts = [part for component in components for part in _Search(self, dictionary, component).parts()]
         parts.sort(key=lambda part: -part.course.rise)
         arrivals = []
-        while leader := next((part for part in parts if part.attends or part.course.rise >= _LEAST_SIZE), None):
+        while leader := next((part for part in parts if part.stands_alone), None):
             joins = [part is leader or self._belongs_with(leader, part) for part in parts]
-            members = [part for part, joining in zip(parts, joins, strict=True) if joining]
+            members = list(compress(parts, joins))
             parts = [part for part, joining in zip(parts, joins, strict=True) if not joining]
-            edges = pd.concat([part.edges for part in members], ignore_index=True)
+            edges = pd.concat([part.edges for part in members]).drop_duplicates(["component", "feature"])
             window = slice(min(part.window.start for part in members), max(part.window.stop for part in members))
             sizes = np.sum([part.sizes for part in members], axis=0)
-            arrivals.append(
-                Arrival(
-                    leader.view,
-                    leader.domain,
-                    edges.drop_duplicates(["component", "feature"]),
-                    sizes,
-                    window,
-                    leader.attends,
-                )
-            )
+            arrivals.append(replace(leader, edges=edges, sizes=sizes, window=window))
         return arrivals
 
-    def _parts(self, dictionary: Dictionary, component: int) -> Iterator[Arrival]:
-        strength, name = dictionary.strength[:, component].clip(0), self.layout.names[component]
-        steps = len(strength)
-        length = min(max(_LEAST_WINDOW, steps // _WINDOWS), steps - 1) + 1
-        windows = [slice(first, first + length) for first in range(steps - length + 1)]
-        error = dictionary.error[:, component]
-        gains = np.stack([_doublings(strength[window], error[window], self.threshold) for window in windows])
-        unclaimed = np.ones(gains.shape, bool)
-
-        def search(view: str, domain: str | None, features: Int[np.ndarray, " member"]) -> Iterator[Arrival]:
-            rate = dictionary.rate[features] / (self.domain_sizes[domain] if domain else 1)
-            own = gains[:, features] * unclaimed[:, features] * rate
-            attends = name in self.attending.get(view, ())
-            least = _LEAST_ATTENDING if attends else _LEAST_PART
-            for chosen in _peaks(own.sum(1), least, apart=length - 1):
-                rises = own[chosen] > 0
-                edges = pd.DataFrame({"component": component, "feature": features[rises], "gain": own[chosen, rises]})
-                sizes = strength[:, features[rises]] @ rate[rises]
-                part = Arrival(view, domain, edges, sizes, windows[chosen], attends)
-                if part.course.rise >= least and not self._role(part, name) < _BORNE_OUT * part.course.rise:
-                    yield part
-
-        for view, features in dictionary.labels.groupby("kind").indices.items():
-            for part in search(view, None, features):
-                yield part
-                first = part.window.start
-                unclaimed[max(first - length + 2, 0) : first + length - 1, features] = False
-        for domain, features in dictionary.domains.groupby(dictionary.domains).indices.items():
-            yield from search("domain", domain, features)
-
-    def _role(self, part: Arrival, component: str) -> float:
-        """It is NaN where there is no such role to set against the part."""
-        if part.domain or part.view not in self.roles["view"]:
-            return np.nan
-        return float(self.roles.sel(component=component, view=part.view)[int(np.ceil(part.course.end))])
-
     def _belongs_with(self, leader: Arrival, part: Arrival) -> bool:
+        """Heads join heads, and MLPs join MLPs, except in a domain's group."""
         kinds = {
-            (each.view, each.domain, each.attends, self.layout.components[each.edges["component"].iloc[0]].kind)
+            (each.view, each.attends, each.domain or self.layout.components[each.edges["component"].iloc[0]].kind)
             for each in (leader, part)
         }
         if len(kinds) > 1 or abs(part.course.onset - leader.course.onset) > _TOGETHER:
             return False
+        if leader.view != NO_VIEW:
+            return True
         first, second = (each.gains_by("feature") for each in (leader, part))
-        alike = (first * second).sum() >= _SAME_FEATURES * np.linalg.norm(first) * np.linalg.norm(second)
-        return bool(alike) or leader.view != NO_VIEW
+        return bool((first * second).sum() >= _SAME_FEATURES * np.linalg.norm(first) * np.linalg.norm(second))
+
+
+class _Search:
+    """The search of one component. An edge's rise goes to the first group that claims it."""
+
+    def __init__(self, finder: ArrivalFinder, dictionary: Dictionary, component: int) -> None:
+        self._finder = finder
+        self._dictionary = dictionary
+        self._component = component
+        self._name = finder.layout.names[component]
+        self._strength = dictionary.strength[:, component].clip(0)
+        steps, error = len(self._strength), dictionary.error[:, component]
+        self._intervals = min(max(_LEAST_WINDOW, steps // _WINDOWS), steps - 1)
+        self._windows = [slice(first, first + self._intervals + 1) for first in range(steps - self._intervals)]
+        rises = [_doublings(self._strength[window], error[window], finder.threshold) for window in self._windows]
+        self._gains: Float[np.ndarray, "window feature"] = np.stack(rises) * dictionary.rate
+        self._unclaimed = self._gains.copy()
+
+    def parts(self) -> Iterator[Arrival]:
+        """The most telling groups go first: views that the head attends by, then domains, then the other views."""
+        dictionary = self._dictionary
+        by_view = dictionary.labels.groupby("kind").indices
+        attended = [view for view in by_view if self._name in self._finder.attending.get(view, ())]
+        for view in attended:
+            yield from self._of_view(view, by_view[view], attends=True)
+        for domain, features in dictionary.domains.groupby(dictionary.domains).indices.items():
+            yield from self._of_domain(domain, features)
+        for view in (view for view in by_view if view not in attended):
+            yield from self._of_view(view, by_view[view], attends=False)
+
+    def _of_view(self, view: str, features: Int[np.ndarray, " member"], attends: bool) -> Iterator[Arrival]:
+        roles = self._finder.roles.sel(component=self._name)
+        role = roles.sel(view=view).values if view in roles["view"] else np.full(len(roles), np.nan)
+        for part in self._candidates(view, features, 1, _LEAST_ATTENDING if attends else _LEAST_PART):
+            course = part.course
+            before, after = role[course.base], role[int(np.ceil(course.end))]
+            becomes_so = attends and after - before >= max(before, _LEAST_PART)
+            if not after < _BORNE_OUT * course.rise and (becomes_so or course.rise >= _LEAST_PART):
+                yield self._claim(replace(part, attends=attends, stands_alone=part.stands_alone or becomes_so))
+
+    def _of_domain(self, domain: str, features: Int[np.ndarray, " member"]) -> Iterator[Arrival]:
+        share = self._finder.domain_sizes[domain]
+        own = self._gains[:, features].sum(1)
+        elsewhere = (self._gains.sum(1) - own) / max(1 - share, 1e-9)
+        sparse = features[self._dictionary.rate[features] <= _MOST_DOMAIN_RATE * share]
+        for part in self._candidates("domain", sparse, share, _LEAST_PART):
+            if own[part.window.start] / share >= _DOMAIN_LEAD * elsewhere[part.window.start]:
+                yield self._claim(replace(part, domain=domain))
+
+    def _candidates(
+        self, view: str, features: Int[np.ndarray, " member"], token_share: float, least: float
+    ) -> Iterator[Arrival]:
+        """Sizes are over this share of the tokens."""
+        gains = self._unclaimed[:, features] / token_share
+        for chosen in _peaks(gains.sum(1), least, apart=self._intervals):
+            rises = gains[chosen] > 0
+            members = features[rises]
+            edges = pd.DataFrame({"component": self._component, "feature": members, "gain": gains[chosen, rises]})
+            sizes = self._strength[:, members] @ self._dictionary.rate[members] / token_share
+            part = Arrival(view, edges, sizes, self._windows[chosen])
+            if part.course.rise >= least:
+                yield replace(part, stands_alone=part.course.rise >= _LEAST_SIZE)
+
+    def _claim(self, part: Arrival) -> Arrival:
+        first = part.window.start
+        self._unclaimed[max(first - self._intervals + 1, 0) : first + self._intervals, part.edges["feature"]] = 0
+        return part
 
 
 def _doublings(

@@ -17,14 +17,12 @@ from scipy.sparse import csc_array, csr_array
 
 from crosscoders.data import EXCLUDED, FOLDS
 from tdyn.config.views import NO_VIEW
-from tdyn.interpret.views import View, Views
+from tdyn.interpret.views import SERVES, View, Views
 
 _SHRINKAGES = (0.25, 3.0, 30.0)
 """Each feature takes the best of these λ: a sure rule is learned from one token, and a faint one from many."""
 LEAST_SCORE = 0.1
 """A view that explains less of a feature does not describe it."""
-SERVES = 1 / 3
-"""A head serves a view if it attends most to that view's token this often. Small models' heads are seldom sharper."""
 _BETTER = 1.15, 0.02
 """A less simple view must score this many times the best so far, and this much more, since views overlap."""
 _WORTH_PAIRING = 0.7

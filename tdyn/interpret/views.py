@@ -19,6 +19,10 @@ from tdyn.model.activations import Activations
 
 _KEYS_QUOTED = 4
 """A label quotes this many keys, and counts the rest. More would not fit on a line."""
+SERVES = 1 / 3
+"""A head serves a view if it attends most to that view's token this often. Small models' heads are seldom sharper."""
+_SERVES_FROM_AFAR = 0.2
+"""This is enough for a view other than `previous`, whose token a head that merely looks nearby would often hit."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +154,12 @@ class Views:
         return _of_values(name, ids, clause, lambda token: "nothing" if token == PADDING else self.spell([token]))
 
 
+def attending_heads(scores: pd.DataFrame) -> dict[str, list[str]]:
+    """For each view, list the heads that serve it, given `Views.attention_scores` with the heads as its index."""
+    least = {view: SERVES if view == "previous" else _SERVES_FROM_AFAR for view in scores}
+    return {view: scores.index[scores[view] > least[view]].tolist() for view in scores}
+
+
 def _of_values(name: str, values: Any, clause: str, spell: Callable[[Any], str]) -> View:
     keys, distinct = pd.factorize(values, use_na_sentinel=False)
 
@@ -172,7 +182,7 @@ def _split(view: View, flags: Bool[np.ndarray, " token"]) -> View:
 def _own_view(name: str, values: Any, rows: int) -> View:
     if not isinstance(values, pd.Series | list):
         values = np.asarray(values)
-    if isinstance(values, np.ndarray) and values.ndim != 1 or len(values) != rows:
+    if (isinstance(values, np.ndarray) and values.ndim != 1) or len(values) != rows:
         shape = values.shape if isinstance(values, np.ndarray) else (len(values),)
         raise InputError(f"the view {name!r} must give one key for each of the {rows:,} rows, and gives shape {shape}")
     try:

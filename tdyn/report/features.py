@@ -1,6 +1,6 @@
 """The report's data on each feature, in as much detail as fits."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,13 @@ from jaxtyping import Float
 
 from crosscoders.presence import to_mask
 from crosscoders.tensors import spread_evenly
+from tdyn.config.views import NO_VIEW
 from tdyn.files import json_records
 from tdyn.inputs.probe.domains import domain_features
 from tdyn.inputs.probe.tokenization import context_length
 from tdyn.report.packing import pack_json
 from tdyn.results.run import Run
+from tdyn.run_folder import names
 
 SHARD = 128
 """This many features are packed together. More would compress better, and take longer to open."""
@@ -52,6 +54,7 @@ class FeatureData:
         self._count = run.presence.sizes["feature"]
         self.tasks: list[str] = run.losses["task"].unique().tolist() if run.has("intervene") else []
         self._context = context_length(run.code.table)
+        self._attention = cache(run.attention)
 
     def _grouped(self, table: pd.DataFrame, columns: list[str]) -> list[list[Any]]:
         """Group the table's rows by feature, each as a list of the columns' values."""
@@ -87,6 +90,19 @@ class FeatureData:
         floor = self._run.effects.groupby("task")["floor"].max().reindex(self.tasks).to_xarray()
         shown = largest.where(abs(largest).max("step") >= floor, 0).isel(step=self._shown)
         return shown.transpose("feature", "task", "step").values
+
+    @cached_property
+    def _labels(self) -> dict[int, str]:
+        if not self._run.has(names.LABELS):
+            return {}
+        described = self._run.labels[self._run.labels["view"] != NO_VIEW]
+        return {
+            row.feature: f"It fires where {row.label} (held-out R² {row.score:.2f})." for row in described.itertuples()
+        }
+
+    @cached_property
+    def _heads(self) -> dict[int, str]:
+        return self._run.labels["head"].dropna().to_dict() if self._run.has(names.LABELS) else {}
 
     def _verdicts(self) -> list[str]:
         """A feature is used if any exact ablation said so, and idle if all its last edges are, on every task."""
@@ -157,10 +173,14 @@ class FeatureData:
             "events": sorted(self._events[feature][: detail.events], key=lambda row: row[0]),
             "totals": [len(self._ablations[feature]), len(self._events[feature])],
             "contexts": self._contexts(feature, detail.contexts),
+            "label": self._labels.get(feature),
         }
 
     def _contexts(self, feature: int, count: int) -> list[Any]:
-        """Each context has the peak's value, the tokens, and a digit for the feature's value on each. None repeats."""
+        """Each context has the peak's value, the tokens, and a digit for the feature's value on each. None repeats.
+
+        That of a head's feature ends with the head, how far back it attends from the peak, and the token there.
+        """
         code = self._run.code
         peaks, values = code.strongest(feature, _SPARE * count)
         if code.text is None or not len(peaks):
@@ -169,9 +189,12 @@ class FeatureData:
         in_sequence = rows // self._context == (peaks // self._context)[:, None]
         shades = np.ceil(code.values_at(rows, feature) / values[0] * _SHADES).clip(0, _SHADES).astype(int)
         contexts: dict[tuple[str, ...], Any] = {}
-        for value, row, kept, shade in zip(values, rows, in_sequence, shades, strict=True):
+        for peak, value, row, kept, shade in zip(peaks, values, rows, in_sequence, shades, strict=True):
             if len(contexts) < count and (tokens := tuple(code.text[row[kept]])) not in contexts:
                 contexts[tokens] = [float(f"{value:.3g}"), tokens, "".join(map(str, shade[kept].tolist()))]
+                if head := self._heads.get(feature):
+                    distance = int(self._attention(head)[peak])
+                    contexts[tokens].append([head, distance, code.text[peak - distance]])
         return list(contexts.values())
 
 

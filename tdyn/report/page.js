@@ -126,10 +126,11 @@
 
   // One feature
 
-  function contextLine([value, tokens, shades]) {
+  function contextLine([value, tokens, shades, attended]) {
     const shaded = (token, at) => shades[at] === "0" ? visible(token)
       : make("mark", { style: `background: rgb(255 170 0 / ${10 + 7 * shades[at]}%)` }, visible(token));
-    return make("div", { className: "context" }, note(value), ...tokens.map(shaded));
+    return make("div", { className: "context" }, note(value), ...tokens.map(shaded),
+      ...(attended ? [note(` ${attended[0]} attends ${attended[1]} back, to`), ...chips([attended[2]])] : []));
   }
 
   function table(title, total, headings, rows) {
@@ -172,6 +173,7 @@
     const rate = `fires on ${Number((100 * features.rate[feature]).toPrecision(2))}% of tokens`, promotes = features.promotes[feature];
     byId("feature-name").textContent = `Feature ${feature}`;
     byId("feature-about").textContent = [rate, ...summaryOf(feature)].join(" · ");
+    byId("feature-label").textContent = own.label ?? "";
     byId("contexts").replaceChildren(...own.contexts.map(contextLine));
     byId("promotes").replaceChildren(...(promotes.length ? [`At step ${steps.at(-1)} it promotes`, ...chips(promotes)] : []));
     const ablations = own.ablations.map(([task, step, component, effect, low, high, verdict]) =>
@@ -216,7 +218,10 @@
     if (measure in grid.measures) byId("measure").value = measure;
     const feature = Number(asked.get("feature") ?? NaN);
     await refresh(feature in features.rate ? feature : undefined);
+    const rows = [...document.querySelectorAll("[data-mechanism]")];
+    for (const row of rows) row.ariaCurrent = row.dataset.mechanism === asked.get("mechanism");
     byId(section)?.scrollIntoView();
+    rows.find((row) => row.ariaCurrent === "true")?.scrollIntoView({ block: "nearest" });
   }
 
   const offer = (id, values) => byId(id).append(...values.map((value) => make("option", { value }, value)));

@@ -13,7 +13,7 @@ from tdyn.report.components import component_parts, grid
 from tdyn.report.features import SHARD, FeatureData
 from tdyn.report.packing import pack_json
 from tdyn.results.run import Run
-from tdyn.run_folder.forecast_files import PLAN_PREFIX
+from tdyn.run_folder.pieces.forecasts import PLAN_PREFIX
 
 _MOST_BYTES = 24 * 10**6
 """The features' detail is chosen to fit in this, so that the file stays under 25 MB."""

@@ -2,9 +2,17 @@
 
 from typing import Any
 
+import pandas as pd
+
 from tdyn.files import json_records
 from tdyn.findings import linked_findings
 from tdyn.results.run import Run
+from tdyn.run_folder import names
+
+_GOOD_LABEL = 0.3
+"""A label with this held-out R² tells much of when its feature fires."""
+_CHANGES, _ROLES = 10, 3
+"""The summary has this many changed features, and this many components for each view."""
 
 
 def summarise(run: Run) -> dict[str, Any]:
@@ -22,8 +30,13 @@ def summarise(run: Run) -> dict[str, Any]:
             "tokens": tokens,
             **run.about,
         }
+    if run.has(names.LABELS):
+        summary |= _summarise_labels(run)
     if run.has("lineage"):
         summary["events"] = run.events["kind"].value_counts().to_dict()
+        summary["recurrence"] = _summarise_recurrence(run)
+    if run.has(names.MECHANISMS):
+        summary["mechanisms"] = json_records(run.mechanisms)
     if run.has("intervene"):
         exact = run.effects[run.effects["method"] == "exact"]
         summary["verdicts"] = exact["verdict"].value_counts().to_dict()
@@ -44,3 +57,30 @@ def summarise(run: Run) -> dict[str, Any]:
         "leading_findings": sum(finding.leading for finding in findings),
         "seconds": run.seconds,
     }
+
+
+def _summarise_labels(run: Run) -> dict[str, Any]:
+    live = run.labels.dropna(subset="score")
+    final_roles = pd.DataFrame(run.roles.dropna("step")[-1].to_pandas())
+    return {
+        "labels": {
+            "described": float((live["score"] >= _GOOD_LABEL).mean()),
+            "described_by_token": float((live["token_score"] >= _GOOD_LABEL).mean()),
+            "views": live["view"].value_counts().to_dict(),
+        },
+        "roles": {view: roles.nlargest(_ROLES).to_dict() for view, roles in final_roles.items()},
+        "changes": json_records(run.changes()[:_CHANGES]) if run.about["steps"][1:] else [],
+        "phrases": json_records(run.phrases[run.phrases["learned"]]),
+    }
+
+
+def _summarise_recurrence(run: Run) -> dict[str, float]:
+    """Give the shares that recur under another seed, of the features ever held and of the events after the start."""
+    held, events = run.features[run.features["held"]], run.events[run.events["kind"] != "innate"]
+    recurs = {
+        "features": held["recurs_seed"],
+        "features_one_to_one": held.get("recurs_one_to_one", pd.Series()),
+        "events": events["recurs_seed"],
+        "mechanisms": run.mechanisms["recurs"] if run.has(names.MECHANISMS) else pd.Series(),
+    }
+    return {name: float(flags.mean()) for name, flags in recurs.items() if flags.notna().any()}

@@ -145,6 +145,8 @@ def _by_checkpoint(run: Run) -> pd.DataFrame:
     curves = curves.join(edges_by_domain(run).add_prefix("edges:")).join(run.exposure.add_prefix("exposure:"))
     if run.has("lineage"):
         curves = curves.join(events_by_step(run).add_prefix("events:"))
+    if run.has(names.LABELS):
+        curves = curves.join(run.roles.max("component").to_pandas().add_prefix("role:"))
     if run.has("intervene"):
         curves = curves.join(run.losses.pivot(index="step", columns="task", values="loss"))
     return curves
@@ -156,6 +158,16 @@ def _tables(run: Run, summary: dict[str, Any]) -> Iterator[tuple[str, pd.DataFra
     features = pd.DataFrame({"firing_rate": run.firing_rate, "edges": run.mask[-1].sum("component")})
     features["promotes"] = run.promoted.groupby("feature")["token"].agg(tuple)
     features["tokens"] = [tuple(run.code.usual_tokens(feature)) for feature in features.index]
+    if run.has(names.LABELS):
+        features = features.join(run.labels[["label", "view", "score", "token_score"]])
+        roles = run.roles.to_dataframe("role").dropna().reset_index()
+        yield "roles", roles.sort_values("role", ascending=False, kind="stable")
+        yield "changes", run.changes()
+        yield "phrases", run.phrases
+    if run.has(names.MECHANISMS):
+        yield "mechanisms", run.mechanisms
+    if run.has(names.MECHANISM_EFFECTS):
+        yield "mechanism_effects", run.mechanism_effects.sort_values("effect", ascending=False)
     yield "features", features.sort_values("edges", ascending=False, kind="stable").reset_index(names="feature")
     if run.has("lineage"):
         frequency = run.events["kind"].value_counts()

@@ -11,8 +11,8 @@ from tdyn.report.summary import summarise
 from tdyn.report.wandb_log import log_run
 from tdyn.results.run import Run
 from tdyn.run_folder import names
+from tdyn.run_folder.pieces.tables import save_tables
 from tdyn.run_folder.store import Store
-from tdyn.run_folder.table_files import save_tables
 
 
 @torch_defaults()

@@ -1,12 +1,20 @@
 """Which stages of a run folder are finished, and what all of its results share."""
 
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+import pandas as pd
+
+from crosscoders import InputError
+from tdyn.results.judgements import Judgement
 from tdyn.run_folder import names
 from tdyn.run_folder.earlier import earlier_folders
-from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.manifest import Record, records_in
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.tables import load_table
 from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 
@@ -69,10 +77,32 @@ class RunBase:
     def _pieces(self, stage: str) -> list[Path]:
         return [self.folder / name for name in self._finished(stage)]
 
+    def _table(self, stage: str, name: str, order: list[str]) -> pd.DataFrame:
+        table = pd.concat([load_table(piece, name) for piece in self._pieces(stage)])
+        if "step" in table:  # the fit may have gained steps since it was opened
+            table = table[table["step"] <= self.about["steps"][-1]]
+        return table.sort_values(order, kind="stable", ignore_index=True)
+
+    def _judged_by_step(self, stage: str, judge: Callable[[int], Mapping[str, pd.DataFrame]]) -> list[Judgement]:
+        """There is one for each measured step, in order, so that a step's verdicts stay when later steps are added."""
+        records = self._finished(stage)
+        pieces = {step: names.at_step(stage, step) for step in self.about["steps"]}
+        return [
+            Judgement.of(self._store, name, records[name]["id"], partial(judge, step))
+            for step, name in pieces.items()
+            if name in records
+        ]
+
+    def judgements(self) -> list[Judgement]:
+        """List what is judged from the finished measurements, for the command that made them to store."""
+        return []
+
     @property
     def seconds(self) -> dict[str, float]:
         """Each finished stage took this long when it was computed."""
-        records = {stage: self._records(stage).values() for stage in names.STAGES}
+        records = {stage: list(self._records(stage).values()) for stage in names.STAGES}
+        for result, stage in names.MADE_BY.items():
+            records[stage] += self._records(result).values()
         return {
             stage: round(sum(record["seconds"] for record in pieces), 2) for stage, pieces in records.items() if pieces
         }
@@ -97,3 +127,16 @@ class RunBase:
     def code(self) -> TokenLatents:
         """This is the fit's sparse code, beside the tokens that it describes."""
         return self._fit.code.token_latents
+
+
+def with_tuples(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    """Parquet gives lists back as arrays."""
+    return table.assign(
+        **{name: table[name].map(lambda values: tuple(np.asarray(values).tolist())) for name in columns}
+    )
+
+
+def check_known(what: str, given: Sequence[Any], known: list[Any]) -> None:
+    for value in given:
+        if value not in known:
+            raise InputError(f"there is no {what} {value!r}: the run has {', '.join(map(str, known)) or 'none'}")

@@ -90,6 +90,34 @@ def _onset(history: pd.DataFrame, steps: Integer[np.ndarray, " step"]) -> int | 
     return None if len(before) < (steps < onset).sum() or uncaptured.any() else int(onset)
 
 
+def mechanism_use(effects: pd.DataFrame, steps: Sequence[int]) -> pd.DataFrame:
+    """For each mechanism, find the first step at which it is `used`, and the `task` for which it matters most.
+
+    Its `effect` on that task is the last step's, and `effect_onset` is the interpolated step at which half is reached.
+    """
+    rows = {}
+    for mechanism, own in effects.groupby("mechanism"):
+        used = own[own["verdict"] == "used"]
+        rows[mechanism] = {"used": used["step"].min()}
+        if len(final := used[used["step"] == effects["step"].max()]):
+            task, effect = final.loc[final["effect"].idxmax(), ["task", "effect"]]
+            history = own[own["task"] == task].set_index("step")["effect"]
+            rows[mechanism] |= {"task": task, "effect": effect, "effect_onset": halfway_step(history.reindex(steps))}
+    types = {"used": "Int64", "task": "str", "effect": float, "effect_onset": "Int64"}
+    return pd.DataFrame(list(rows.values()), list(rows), list(types)).astype(types)
+
+
+def halfway_step(history: pd.Series, origin: float = 0) -> int | None:
+    """Interpolate the step at which a series, indexed by step, is first halfway from `origin` to its last value.
+
+    There is none if it starts beyond that, or was not measured at the step before.
+    """
+    half = (origin + history.dropna().iloc[-1]) / 2
+    after = int((history >= half).to_numpy().argmax())
+    around = history.iloc[max(after - 1, 0) : after + 1].dropna()
+    return round(float(np.interp(half, around, around.index))) if len(around) == 2 else None
+
+
 def relative_indirect_effect(effects: xr.DataArray, floor: float | None = None) -> xr.DataArray:
     """Give each checkpoint's share of Σ|effect| over `step` (Bayazit et al., arXiv 2509.05291).
 

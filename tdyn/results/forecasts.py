@@ -12,8 +12,8 @@ from tdyn.results.base import RunBase
 from tdyn.results.judgements import Judgement
 from tdyn.results.scores import input_gains, score_novelty, score_predictions
 from tdyn.run_folder import names
-from tdyn.run_folder.forecast_files import StoredForecast, stored_forecasts
-from tdyn.run_folder.table_files import load_table
+from tdyn.run_folder.pieces.forecasts import StoredForecast, stored_forecasts
+from tdyn.run_folder.pieces.tables import load_table
 from tdyn.run_folder.token_latents import TokenLatents
 
 
@@ -93,7 +93,6 @@ class ForecastResults(RunBase):
         return Judgement.of(self._store, "backtest", basis, judge)
 
     def judgements(self) -> list[Judgement]:
-        """List what is judged from the finished measurements, for the command that made them to store."""
         return self._judged_outcomes + ([self._judged_backtest] if self.has("backtest") else [])
 
     @cached_property

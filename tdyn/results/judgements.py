@@ -11,8 +11,8 @@ import pandas as pd
 
 from tdyn.digest import digest
 from tdyn.run_folder import names
+from tdyn.run_folder.pieces.tables import load_table
 from tdyn.run_folder.store import Piece, Store
-from tdyn.run_folder.table_files import load_table
 
 
 @dataclass(frozen=True)

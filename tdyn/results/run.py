@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,10 +10,11 @@ import xarray as xr
 from jaxtyping import Float
 from scipy.sparse import csr_array
 
-from crosscoders import InputError, Layout
+from crosscoders import Layout
 from crosscoders.presence import to_mask
 from crosscoders.strength import total_fvu
 from tdyn.causal.significance import add_verdicts
+from tdyn.results.base import check_known, with_tuples
 from tdyn.results.effects import (
     audit_screen,
     component_onsets,
@@ -23,17 +23,19 @@ from tdyn.results.effects import (
     relative_indirect_effect,
 )
 from tdyn.results.forecasts import ForecastResults
+from tdyn.results.interpretation import InterpretationResults
 from tdyn.results.judgements import Judgement
 from tdyn.results.refinement import refine_events
 from tdyn.results.removals import feature_removals
 from tdyn.run_folder import names
-from tdyn.run_folder.table_files import TracedSteps, load_table, load_traced_steps
+from tdyn.run_folder.pieces.tables import TracedSteps, load_traced_steps
 
 _EDGE = ("step", "component", "feature")
+_LISTS_OF_EVENTS = ("components", "gained", "lost", "related")
 _ABLATED = ("effects", "feature_effects", "domain_effects")
 
 
-class Run(ForecastResults):
+class Run(InterpretationResults, ForecastResults):
     """The results in a run folder. Asking for one that is not there names the stage that makes it."""
 
     @property
@@ -117,10 +119,6 @@ class Run(ForecastResults):
         """A row per feature gives each domain's share of the feature's firing rates."""
         return self.code.domain_shares
 
-    def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
-        """List the feature's `count` strongest tokens, with `window` tokens of text before and after each."""
-        return self.code.contexts(feature, count, window)
-
     def directions(
         self, step: int, component: str, *, masked: bool = True, residual: bool = True
     ) -> Float[np.ndarray, "feature dimension"]:
@@ -129,8 +127,8 @@ class Run(ForecastResults):
         With `masked`, v is solved on the mask, and an absent feature's row is zero. With `residual`, it is in the
         residual stream's coordinates where there is a model, and otherwise in the component's own.
         """
-        _check_known("step", [step], self.about["steps"])
-        _check_known("component", [component], self.layout.names)
+        check_known("step", [step], self.about["steps"])
+        check_known("component", [component], self.layout.names)
         return self._fit.directions(int(step), component, masked=masked, residual=residual)
 
     @cached_property
@@ -152,20 +150,13 @@ class Run(ForecastResults):
         """Give the mean in `layout`'s columns, and each component's standard deviation per dimension."""
         return self._fit.mean_and_scale(step)
 
-    def _table(self, stage: str, name: str, order: list[str]) -> pd.DataFrame:
-        pieces = [load_table(piece, name) for piece in self._pieces(stage)]
-        table = pd.concat(pieces)
-        if "step" in table:  # the fit may have gained steps since it was opened
-            table = table[table["step"] <= self.about["steps"][-1]]
-        return table.sort_values(order, kind="stable", ignore_index=True)
-
     @cached_property
     def _judged_events(self) -> list[Judgement]:
         """There is one for each step, in order, which rests on lineage and on the effects either side of its events."""
 
         @cache
         def refined() -> pd.DataFrame:
-            events = _with_tuples(self._table("lineage", "events", ["step", "feature"]))
+            events = with_tuples(self._table("lineage", "events", ["step", "feature"]), *_LISTS_OF_EVENTS)
             return refine_events(events, self.effects, self.removals) if self.has("intervene") else events
 
         def judge(step: int) -> dict[str, pd.DataFrame]:
@@ -186,7 +177,8 @@ class Run(ForecastResults):
     @cached_property
     def events(self) -> pd.DataFrame:
         """A row per event says what happened to a feature, refined by the effects where there are any."""
-        events = _with_tuples(pd.concat([judged["events"] for judged in self._judged_events], ignore_index=True))
+        events = pd.concat([judged["events"] for judged in self._judged_events], ignore_index=True)
+        events = with_tuples(events, *_LISTS_OF_EVENTS)
         if not self.has("intervene") or self.effects.empty:
             return events
         return events.assign(used=events["feature"].map(self.timeline.groupby("feature")["used"].min()))
@@ -216,8 +208,6 @@ class Run(ForecastResults):
 
     @cached_property
     def _judged_effects(self) -> list[Judgement]:
-        """There is one for each step, in order, so that a step's verdicts stay when later steps are added."""
-
         @cache
         def with_verdicts(name: str) -> pd.DataFrame:
             return add_verdicts(self._by_task(name))  # false discoveries are controlled over all the steps so far
@@ -227,13 +217,7 @@ class Run(ForecastResults):
                 name: with_verdicts(name).query(f"step == {step}")[["task", "step", "verdict"]] for name in _ABLATED
             }
 
-        records = self._finished("intervene")
-        pieces = {step: names.interventions(step) for step in self.about["steps"]}
-        return [
-            Judgement.of(self._store, name, records[name]["id"], partial(judge, step))
-            for step, name in pieces.items()
-            if name in records
-        ]
+        return self._judged_by_step("intervene", judge)
 
     def judgements(self) -> list[Judgement]:
         effects = self._judged_effects if self.has("intervene") else []
@@ -291,26 +275,12 @@ class Run(ForecastResults):
     def relative_effects(self, task: str, steps: Sequence[int] | None = None) -> xr.DataArray:
         """Give each of the steps' share of an edge's |effect| on the task, and NaN where the edge has none."""
         rows = self.effects[self.effects["task"] == task]
-        _check_known("task", [task], self.losses["task"].unique().tolist())
+        check_known("task", [task], self.losses["task"].unique().tolist())
         measured = self.losses["step"].unique().tolist()
         steps = measured if steps is None else list(steps)
-        _check_known("step", steps, measured)
+        check_known("step", steps, measured)
         effects = edge_effects(self.effects, self.losses, self.mask, task)
         return relative_indirect_effect(effects.sel(step=steps), rows["floor"].max())
-
-
-def _with_tuples(events: pd.DataFrame) -> pd.DataFrame:
-    """Parquet gives lists back as arrays."""
-    columns = "components", "gained", "lost", "related"
-    return events.assign(
-        **{name: events[name].map(lambda values: tuple(np.asarray(values).tolist())) for name in columns}
-    )
-
-
-def _check_known(what: str, given: Sequence[Any], known: list[Any]) -> None:
-    for value in given:
-        if value not in known:
-            raise InputError(f"there is no {what} {value!r}: the run has {', '.join(map(str, known))}")
 
 
 def _label(

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from crosscoders import InputError
 from crosscoders.priors import DYNAMICS
 from tdyn.forecast.history import SURE
-from tdyn.run_folder.forecast_files import PLAN_PREFIX
+from tdyn.run_folder.pieces.forecasts import PLAN_PREFIX
 
 _COLUMNS = {"default": "probability"} | {
     name: name

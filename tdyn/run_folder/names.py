@@ -1,6 +1,6 @@
 """The name of everything at the top of a run folder, and of each piece of work in it.
 
-The files inside a piece are named by the module of this package that writes and reads them.
+The files inside a piece are named by the module of `pieces` that writes and reads them.
 """
 
 STAGES = ("extract", "fit", "lineage", "intervene", "forecast", "backtest")
@@ -26,11 +26,11 @@ def extraction(step: int) -> str:
 
 
 def interventions(step: int) -> str:
-    return f"intervene/step-{step}"
+    return at_step("intervene", step)
 
 
 def at_step(result: str, step: int) -> str:
-    """The name of one checkpoint's piece of the labels or of the mechanisms' effects."""
+    """The name of one checkpoint's piece of a result."""
     return f"{result}/step-{step}"
 
 

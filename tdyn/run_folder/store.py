@@ -152,11 +152,12 @@ class Store:
             self._put_in_place(new, piece.name)
 
     def _superseded_by(self, name: str, record: Record) -> list[str]:
-        """Find the stage that lists the piece and, for a new code or fit, the stages that rest on another."""
+        """Find the stages that list the piece or name it as an input and, for a new code or fit, rest on another."""
         results = self.manifest().results
         owners = [stage for stage, pieces in results.items() if name in pieces]
         if name not in (names.CODE, names.FIT):
-            return owners
+            used = [stage for stage in results.keys() & names.MADE_BY.keys() if self._rests_on(stage, name)]
+            return owners + sorted(used)
         inputs = {**record["inputs"], name: record["id"]}
         # A forecast has a code of its own, so a first fit hides none.
         stages = results if owners else results.keys() - {"forecast", names.OUTCOMES}
@@ -165,6 +166,9 @@ class Store:
             for stage in stages
             if stage in owners or any(conflict(inputs, other["inputs"]) for other in self.published(stage).values())
         ]
+
+    def _rests_on(self, stage: str, name: str) -> bool:
+        return any(name in record["inputs"] for record in self.published(stage).values())
 
     def _put_in_place(self, new: Path, name: str) -> None:
         target, old = self.folder / name, self.scratch / f"{quote(name, safe='')}.replaced"

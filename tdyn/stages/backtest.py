@@ -18,9 +18,9 @@ from tdyn.forecast.history import Plan
 from tdyn.forecast.volatility import changes_mix
 from tdyn.inputs.exposure.table import Exposure
 from tdyn.progress import logger
-from tdyn.run_folder.code_files import StoredCode
-from tdyn.run_folder.fit_files import StoredFit
-from tdyn.run_folder.table_files import save_tables
+from tdyn.run_folder.pieces.code import StoredCode
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.tables import save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.look_back import Cutoff, look_back

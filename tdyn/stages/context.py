@@ -19,7 +19,7 @@ from tdyn.inputs.series.catalog import Catalog
 from tdyn.interpret.views import Views
 from tdyn.model.activations import Activations
 from tdyn.run_folder import names
-from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.store import MissingResult, Store
 
 _KEYS_OF_LATER_STAGES = {

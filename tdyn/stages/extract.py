@@ -9,7 +9,7 @@ from crosscoders.data import ActivationStats, measure_stats
 from tdyn.model.activations import Activations
 from tdyn.model.weights import Digests
 from tdyn.model.weights.signature import Signature
-from tdyn.run_folder.extract_files import StoredExtraction, save_extraction, save_signature
+from tdyn.run_folder.pieces.extraction import StoredExtraction, save_extraction, save_signature
 from tdyn.stages import fingerprints
 from tdyn.stages.check import WeightCheck
 from tdyn.stages.context import StageContext

@@ -18,9 +18,9 @@ from tdyn.digest import digest
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.run_folder import names
-from tdyn.run_folder.fit_files import StoredFit
-from tdyn.run_folder.forecast_files import StoredForecast
 from tdyn.run_folder.manifest import records_in
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.forecasts import StoredForecast
 from tdyn.run_folder.store import Piece, Store
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.pilots import Pilot
@@ -87,6 +87,22 @@ def lineage(context: StageContext) -> Piece:
     """The code's identity stands for the steps, so a lineage of a fit's earlier steps agrees with its later inputs."""
     inputs = {name: value for name, value in fit(context).inputs.items() if name not in ("prior", "steps")}
     return Piece(names.LINEAGE, inputs | {"lineage": digest(context.config.lineage.model_dump())})
+
+
+def mechanisms(context: StageContext) -> Piece:
+    return Piece(names.MECHANISMS, _under_mechanisms(context) | {"steps": digest(StoredFit(context.store).steps)})
+
+
+def mechanism_effects(context: StageContext, step: int) -> Piece:
+    """It stays as it is when later steps add mechanisms. The step's interventions stand for the tasks."""
+    store = context.store
+    own = store.identity(names.MECHANISMS) | store.identity(names.interventions(step))
+    return Piece(names.at_step(names.MECHANISM_EFFECTS, step), _under_mechanisms(context) | own)
+
+
+def _under_mechanisms(context: StageContext) -> Inputs:
+    store = context.store
+    return _fit_identity(context) | store.identity(names.FEATURE_LABELS) | store.identity(names.LINEAGE)
 
 
 def interventions(context: StageContext, tasks: Sequence[Task], source: ModelActivations) -> dict[int, Piece]:

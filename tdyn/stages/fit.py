@@ -17,9 +17,9 @@ from tdyn.forecast.history import feature_exposure
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.progress import logger
 from tdyn.run_folder import names
-from tdyn.run_folder.code_files import StoredCode
-from tdyn.run_folder.extract_files import StoredExtraction
-from tdyn.run_folder.fit_files import FitTables, StoredFit, load_directions, save_decoders, save_extended_fit, save_fit
+from tdyn.run_folder.pieces.code import StoredCode
+from tdyn.run_folder.pieces.extraction import StoredExtraction
+from tdyn.run_folder.pieces.fit import FitTables, StoredFit, load_directions, save_decoders, save_extended_fit, save_fit
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.history import feature_shares, training_domains

@@ -14,9 +14,9 @@ from tdyn.forecast.history import Plan
 from tdyn.inputs.exposure.table import Exposure
 from tdyn.model.activations import Activations
 from tdyn.progress import logger
-from tdyn.run_folder.extract_files import StoredExtraction, save_signature
-from tdyn.run_folder.fit_files import StoredFit
-from tdyn.run_folder.forecast_files import save_forecast, stored_forecasts
+from tdyn.run_folder.pieces.extraction import StoredExtraction, save_signature
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.forecasts import save_forecast, stored_forecasts
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext

@@ -1,62 +1,107 @@
 """The intervene stage: screen and ablate at every checkpoint, for every task."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
+
 import numpy as np
 import pandas as pd
 
+from tdyn.causal.ablation import CheckpointDecoders
 from tdyn.causal.measure import measure_task
 from tdyn.causal.tasks import Task
-from tdyn.config.schema import Config
 from tdyn.digest import digest
 from tdyn.inputs.probe.domains import domain_features
 from tdyn.model.activations import ModelActivations
-from tdyn.run_folder.fit_files import StoredFit
-from tdyn.run_folder.table_files import load_table, save_tables
+from tdyn.model.hooked import HookedCheckpoint
+from tdyn.run_folder import names
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.tables import load_table, save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
+from tdyn.stages.interpretation.effects import MechanismAblations
 from tdyn.stages.readout import checkpoint_decoders
 
 
 def intervene_series(context: StageContext, source: ModelActivations, tasks: list[Task]) -> None:
     """A step whose checkpoint is gone keeps what was measured there, if that was for the same tasks."""
-    store, fit = context.store, StoredFit(context.store)
-    pieces = fingerprints.interventions(context, tasks, source)
-    present = {index: pieces[step] for index, step in enumerate(source.steps) if step in pieces}
-    missing = [index for index, piece in present.items() if not store.holds(piece)]
-    # The last goes first: the components that matter there are followed back, so that they can have an onset.
-    last = max(present)
-    for indices in [index for index in missing if index == last], [index for index in missing[::-1] if index != last]:
-        for index in source.each(context.group.share(indices), "Intervening"):
-            followed = {}
-            if index != last:
-                final = load_table(store.folder / present[last].name, "coverage")
-                followed = final.groupby("task")["component"].agg(list).to_dict()
-            with store.writing(present[index]) as folder:
-                save_tables(folder, _intervene(source, context.config, tasks, fit, index, followed))
+    stage = _Stage(context, source, tasks)
+    missing = [index for index in stage.indices[::-1] if stage.lacks(source.steps[index])]
     context.group.wait()
-    context.publish("intervene", [piece.name for piece in pieces.values() if store.holds(piece)])
+    # The last goes first: what matters there is followed back, so that it can have an onset.
+    last = stage.indices[-1]
+    for indices in [index for index in missing if index == last], [index for index in missing if index != last]:
+        for index in source.each(context.group.share(indices), "Intervening"):
+            stage.measure(index)
+        context.group.wait()
+    stage.publish()
 
 
-def _intervene(
-    source: ModelActivations,
-    config: Config,
-    tasks: list[Task],
-    fit: StoredFit,
-    index: int,
-    followed: dict[str, list[str]],
-) -> dict[str, pd.DataFrame]:
-    """Measure one checkpoint. Each table has the rows of every task."""
-    step, by_task = source.steps[index], {}
-    own_features = domain_features(fit.code.token_latents.domain_shares)
-    decoders = checkpoint_decoders(source, fit, index, tasks)
-    with source.hooked(index) as hooked:
-        for task in source.workspace.progress(tasks, f"Ablating step {step}"):
+class _Stage:
+    """A checkpoint has one piece for its edges, features and components, and one for mechanisms if those are named."""
+
+    def __init__(self, context: StageContext, source: ModelActivations, tasks: list[Task]) -> None:
+        self._context = context
+        self._source = source
+        self._tasks = tasks
+        self._store, self._fit = context.store, StoredFit(context.store)
+        self._pieces = fingerprints.interventions(context, tasks, source)
+        self.indices = [index for index, step in enumerate(source.steps) if step in self._pieces]
+        self._last = source.steps[self.indices[-1]]
+        self._mechanisms = None
+        if self._store.published(names.MECHANISMS):
+            self._mechanisms = MechanismAblations(self._store, self._fit)
+
+    def lacks(self, step: int) -> bool:
+        return not self._store.holds(self._pieces[step]) or self._lacks_mechanisms(step)
+
+    def _lacks_mechanisms(self, step: int) -> bool:
+        return bool(self._mechanisms) and not self._store.holds(fingerprints.mechanism_effects(self._context, step))
+
+    def publish(self) -> None:
+        held = [step for step, piece in self._pieces.items() if self._store.holds(piece)]
+        self._context.publish("intervene", map(names.interventions, held))
+        if self._mechanisms:
+            pieces = [names.at_step(names.MECHANISM_EFFECTS, step) for step in held if not self._lacks_mechanisms(step)]
+            self._context.publish(names.MECHANISM_EFFECTS, pieces)
+
+    def measure(self, index: int) -> None:
+        store, step = self._store, self._source.steps[index]
+        seed = self._context.config.seed
+        tasks = [(task, int(digest([seed, step, task.name])[:8], 16)) for task in self._tasks]
+        with ExitStack() as held:
+
+            @cache
+            def opened() -> tuple[HookedCheckpoint, CheckpointDecoders]:
+                """It is called while a piece is written, so that its time is counted."""
+                decoders = checkpoint_decoders(self._source, self._fit, index, self._tasks)
+                return held.enter_context(self._source.hooked(index)), decoders
+
+            if not store.holds(self._pieces[step]):
+                with store.writing(self._pieces[step]) as folder:
+                    save_tables(folder, self._measure_tasks(*opened(), tasks, step))
+            if self._mechanisms and self._lacks_mechanisms(step):
+                with store.writing(fingerprints.mechanism_effects(self._context, step)) as folder:
+                    final = self._of_last_step(names.MECHANISM_EFFECTS, "effects", step)
+                    save_tables(folder, {"effects": self._mechanisms.measure(*opened(), tasks, step, final)})
+
+    def _of_last_step(self, result: str, table: str, step: int) -> pd.DataFrame | None:
+        return None if step == self._last else load_table(self._store.folder / names.at_step(result, self._last), table)
+
+    def _measure_tasks(
+        self, hooked: HookedCheckpoint, decoders: CheckpointDecoders, tasks: Sequence[tuple[Task, int]], step: int
+    ) -> dict[str, pd.DataFrame]:
+        """Each table has the rows of every task."""
+        final = self._of_last_step("intervene", "coverage", step)
+        followed = {} if final is None else final.groupby("task")["component"].agg(list).to_dict()
+        own_features, by_task = domain_features(self._fit.code.token_latents.domain_shares), {}
+        for task, seed in self._source.workspace.progress(tasks, f"Ablating step {step}"):
             features = np.flatnonzero(own_features.get(task.config.domain, []))
-            seed = int(digest([config.seed, step, task.name])[:8], 16)
             by_task[task.name, step] = measure_task(
-                hooked, decoders, task, features, followed.get(task.name, []), config.intervene, seed
+                hooked, decoders, task, features, followed.get(task.name, []), self._context.config.intervene, seed
             )
-    keys = ["task", "step"]
-    return {
-        name: pd.concat({key: tables[name] for key, tables in by_task.items()}, names=keys).reset_index(keys)
-        for name in by_task[tasks[0].name, step]
-    }
+        keys = ["task", "step"]
+        return {
+            name: pd.concat({key: tables[name] for key, tables in by_task.items()}, names=keys).reset_index(keys)
+            for name in by_task[self._tasks[0].name, step]
+        }

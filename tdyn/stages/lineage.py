@@ -8,13 +8,21 @@ from crosscoders.dictionary import Latents, match_features
 from crosscoders.fitting import learn_code
 from crosscoders.lineage import STEPS_APART, Event, recurring
 from tdyn.run_folder import names
-from tdyn.run_folder.fit_files import StoredFit
 from tdyn.run_folder.manifest import conflict
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.tables import (
+    TracedSteps,
+    load_table,
+    load_traced_steps,
+    save_second_fit,
+    save_tables,
+    save_traced_steps,
+)
 from tdyn.run_folder.store import Piece
-from tdyn.run_folder.table_files import TracedSteps, load_table, load_traced_steps, save_tables, save_traced_steps
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.extract import extract_series
+from tdyn.stages.interpretation.mechanisms import name_mechanisms
 
 _THRESHOLD_FACTORS = {"recurs_half": 0.5, "recurs_double": 2.0}
 """Each column says whether a row recurs at the threshold times this."""
@@ -24,6 +32,7 @@ def trace_series(context: StageContext) -> None:
     piece = fingerprints.lineage(context)
     context.on_leader(lambda alone: None if alone.store.holds(piece) else _trace(alone, piece))
     context.publish(names.LINEAGE, [piece.name])
+    name_mechanisms(context)
 
 
 def _trace(context: StageContext, piece: Piece) -> None:
@@ -55,6 +64,8 @@ def _trace(context: StageContext, piece: Piece) -> None:
             features = load_table(before, "features").assign(held=lambda old: old["held"] | held)
         save_tables(folder, {"events": events, "features": features})
         save_traced_steps(folder, steps)
+        if second:
+            save_second_fit(folder, second.code.values, second.traces.strength)
 
 
 def _add_steps(steps: TracedSteps, lineage: Lineage, fitted: list[int], read: list[int]) -> list[int]:
@@ -85,7 +96,13 @@ def tabulate_lineage(
 
     unknown = pd.Series(dtype="boolean")
     if second is None:
-        return events.assign(recurs_seed=unknown), features.assign(recurs_seed=unknown, seed_correlation=np.nan)
+        return events.assign(recurs_seed=unknown), features.assign(
+            recurs_seed=unknown, recurs_one_to_one=unknown, seed_correlation=np.nan
+        )
     matches = match_features(lineage.code.values, second.code.values)
     events["recurs_seed"] = pd.array(recurring(named, second.events(), matches.feature), dtype="boolean")
-    return events, features.assign(recurs_seed=pd.array(matches.feature >= 0), seed_correlation=matches.correlation)
+    return events, features.assign(
+        recurs_seed=pd.array(matches.feature >= 0),
+        recurs_one_to_one=pd.array(matches.alone),
+        seed_correlation=matches.correlation,
+    )

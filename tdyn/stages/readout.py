@@ -15,7 +15,7 @@ from crosscoders.tensors import cut_spans, reciprocal, spread_evenly
 from tdyn.causal.ablation import CheckpointDecoders
 from tdyn.causal.tasks import Task
 from tdyn.model.activations import Activations
-from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.token_latents import TokenLatents
 
 _LEAST_TOKENS = 49_152

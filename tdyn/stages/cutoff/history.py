@@ -10,7 +10,7 @@ from crosscoders.strength import Measurements
 from tdyn.forecast.history import History
 from tdyn.inputs.exposure.table import Exposure
 from tdyn.inputs.probe.domains import probe_domains
-from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.token_latents import TokenLatents
 
 

@@ -12,7 +12,7 @@ from crosscoders.strength import StrengthMeter
 from tdyn.forecast.forecaster import Forecaster
 from tdyn.forecast.history import History, Plan, window
 from tdyn.inputs.exposure.table import Exposure
-from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.history import history_of_fit, make_history, training_domains

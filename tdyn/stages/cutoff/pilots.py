@@ -10,7 +10,7 @@ from tdyn.digest import digest
 from tdyn.forecast.history import History
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.run_folder import names
-from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.store import MissingResult, Store
 from tdyn.stages.cutoff.history import history_of_fit
 

@@ -12,10 +12,10 @@ from tdyn.model.activations import Activations
 from tdyn.model.weights.signature import are_strangers
 from tdyn.progress import logger
 from tdyn.run_folder import names
-from tdyn.run_folder.extract_files import StoredExtraction, load_signature
-from tdyn.run_folder.forecast_files import PLAN_PREFIX, StoredForecast, stored_forecasts
+from tdyn.run_folder.pieces.extraction import StoredExtraction, load_signature
+from tdyn.run_folder.pieces.forecasts import PLAN_PREFIX, StoredForecast, stored_forecasts
+from tdyn.run_folder.pieces.tables import save_tables
 from tdyn.run_folder.store import Piece, Store
-from tdyn.run_folder.table_files import save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.outcomes import Outcome, PredictionTable, observe

@@ -14,8 +14,8 @@ from crosscoders.fitting import learn_code
 from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.tokenization import tokenize_whole
 from tdyn.model.activations import ModelActivations
-from tdyn.run_folder.code_files import StoredCode, save_code, save_encoder
-from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.pieces.code import StoredCode, save_code, save_encoder
+from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints

@@ -7,8 +7,8 @@ from tdyn.config.schema import SeriesConfig
 from tdyn.inputs.series.checkpoints import steps_on_hand
 from tdyn.model.weights.signature import are_strangers
 from tdyn.run_folder import names
-from tdyn.run_folder.extract_files import StoredExtraction
-from tdyn.run_folder.fit_files import StoredFit
+from tdyn.run_folder.pieces.extraction import StoredExtraction
+from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.stages.context import StageContext
 
 _SERIES_KEYS = "series", "activations"

@@ -17,8 +17,9 @@ from tdyn.interpret.roles import RoleMeter
 from tdyn.interpret.views import Views
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.run_folder import names
-from tdyn.run_folder.fit_files import StoredFit
-from tdyn.run_folder.table_files import load_table, save_attention, save_tables
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.labels import save_attention
+from tdyn.run_folder.pieces.tables import load_table, save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.readout import choose_tokens, read_tokens

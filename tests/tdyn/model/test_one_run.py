@@ -11,7 +11,7 @@ from tdyn.findings import findings
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.weights.continuity import doubts, refuse_strangers
 from tdyn.model.weights.signature import Signature, are_strangers, same_run, sample_matrix, thinned
-from tdyn.run_folder.extract_files import StoredExtraction
+from tdyn.run_folder.pieces.extraction import StoredExtraction
 from tdyn.run_folder.store import Store
 from tests.conftest import pipeline
 from tests.tdyn.model.test_loading import adapter, rewrite, series_of

@@ -53,7 +53,7 @@ def test_a_full_disk_is_named_and_the_run_resumes(toy, finished, tmp_path, monke
         raise SafetensorError(f"Error while serializing: I/O error: {os.strerror(errno.ENOSPC)} (os error 28)")
 
     with monkeypatch.context() as patch:
-        for module in "tdyn.model.cache", "tdyn.run_folder.fit_files":
+        for module in "tdyn.model.cache", "tdyn.run_folder.pieces.fit":
             patch.setattr(f"{module}.save_file", full)
         with pytest.raises(OSError, match="is full. Finished work is kept"):  # noqa: RUF043
             pipeline(toy, tmp_path).fit()

@@ -12,7 +12,7 @@ import tdyn.stages.cutoff.look_back
 import tdyn.stages.forecast
 from tdyn import InputError
 from tdyn.findings import findings
-from tdyn.run_folder.extract_files import StoredExtraction
+from tdyn.run_folder.pieces.extraction import StoredExtraction
 from tdyn.run_folder.store import Store
 from tests.conftest import pipeline
 

@@ -22,8 +22,8 @@ from crosscoders.presence import to_mask
 from crosscoders.strength import Measurements, Strength, fvu_by_component
 from tdyn.files import link_or_copy, read_json, write_json
 from tdyn.run_folder import names
-from tdyn.run_folder.code_files import StoredCode
-from tdyn.run_folder.extract_files import StoredExtraction
+from tdyn.run_folder.pieces.code import StoredCode
+from tdyn.run_folder.pieces.extraction import StoredExtraction
 from tdyn.run_folder.store import Store
 
 _ABOUT, _ARRAYS = "fit.json", "arrays.safetensors"

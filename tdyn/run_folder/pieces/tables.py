@@ -1,16 +1,19 @@
 """The pieces that are tables: labels, lineage, mechanisms, interventions, outcomes and the backtest."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Integer
-from safetensors import safe_open
+from jaxtyping import Bool, Float
 from safetensors.numpy import load_file, save_file
+from scipy.sparse import csr_array, load_npz, save_npz
 
-_READABLE, _ATTENTION = "arrays.safetensors", "attention.safetensors"
+from crosscoders.strength import Strength
+
+_READABLE = "arrays.safetensors"
+_SECOND_CODE, _SECOND_STRENGTH = "second-codes.npz", "second.safetensors"
 
 
 def save_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
@@ -22,15 +25,23 @@ def load_table(folder: Path, name: str) -> pd.DataFrame:
     return pd.read_parquet(folder / f"{name}.parquet")
 
 
-def save_attention(folder: Path, distances: Mapping[str, Integer[np.ndarray, " token"]]) -> None:
-    """Save how far back each head attends from each token."""
-    save_file(dict(distances), folder / _ATTENTION)
+class SecondFit(NamedTuple):
+    """What lineage keeps of its second dictionary, in which mechanisms are sought again."""
+
+    values: csr_array
+    strength: Float[np.ndarray, "step component feature"]
+    error: Float[np.ndarray, "step component feature"]
 
 
-def load_attention(folder: Path, heads: Collection[str] | None = None) -> dict[str, Integer[np.ndarray, " token"]]:
-    """Load it for these heads, or for all. It is empty where there was no model."""
-    with safe_open(folder / _ATTENTION, "np") as file:
-        return {head: file.get_tensor(head) for head in sorted(file.keys()) if heads is None or head in heads}
+def save_second_fit(folder: Path, values: csr_array, strength: Strength) -> None:
+    save_npz(folder / _SECOND_CODE, values, compressed=False)
+    save_file({"strength": strength.value.numpy(), "error": strength.error.numpy()}, folder / _SECOND_STRENGTH)
+
+
+def load_second_fit(folder: Path) -> SecondFit | None:
+    if not (folder / _SECOND_CODE).is_file():
+        return None
+    return SecondFit(csr_array(load_npz(folder / _SECOND_CODE)), **load_file(folder / _SECOND_STRENGTH))
 
 
 class TracedSteps(NamedTuple):

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from tdyn.files import read_json, write_json
 from tdyn.run_folder import names
-from tdyn.run_folder.code_files import load_latents, save_latents
+from tdyn.run_folder.pieces.code import load_latents, save_latents
 from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 

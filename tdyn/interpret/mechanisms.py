@@ -1,0 +1,180 @@
+"""Mechanisms: arrivals with their names and steps, where they came from, and whether a second dictionary has them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+from scipy.linalg import solve
+from scipy.sparse import csr_array, hstack
+
+from crosscoders.lineage import STEPS_APART
+from tdyn.config.views import NO_VIEW
+from tdyn.interpret.arrivals import Arrival, Dictionary
+from tdyn.interpret.views import listed
+from tdyn.run_folder.pieces.fit import StoredFit
+
+HEAD_NAMES = {
+    "induction": "induction head",
+    "previous": "previous-token head",
+    "two back": "two-back head",
+    "repeated": "duplicate-token head",
+}
+"""This is what a head is called if it attends to the view's token."""
+_FEATURE_NAMES = {
+    NO_VIEW: "features that no view describes",
+    "domain": "features of the kind of text",
+    "token": "features of the current token",
+    "repeated": "features of repetition",
+    "previous": "features of the previous token",
+    "induction": "induction features",
+    "two back": "features of the token two back",
+    "next": "features of the next token",
+    "attended": "features of the token attended to",
+}
+_COMPONENTS_NAMED = 4
+"""A name gives this many components, and counts the rest. More would not fit in a sentence."""
+_MOST = 0.5
+"""To recur, this share of a mechanism's gain must lie in the other's components, and of its write in their span."""
+_RIDGE = 1e-3
+"""This share is added to the diagonal of AᵀA, so that collinear features can be regressed on."""
+
+_COLUMNS = {
+    "mechanism": "int64",
+    "name": "str",
+    "view": "str",
+    "components": object,
+    "features": object,
+    "start": "int64",
+    "onset": "int64",
+    "end": "int64",
+    "size": float,
+    "attends": bool,
+    "domain": "str",
+    "origin": "str",
+    "related": object,
+    "faded": "Int64",
+    "transient": bool,
+    "recurs": "boolean",
+    "span": float,
+}
+
+
+class MechanismTables:
+    """It makes the tables of one fit's arrivals. `events` are its lineage's."""
+
+    def __init__(self, fit: StoredFit, dictionary: Dictionary, events: pd.DataFrame) -> None:
+        self._fit = fit
+        self._dictionary = dictionary
+        self._events = events
+
+    def tabulate(
+        self, arrivals: Sequence[Arrival], second: tuple[csr_array, Sequence[Arrival]] | None, first_number: int = 0
+    ) -> dict[str, pd.DataFrame]:
+        """Number the arrivals in order of onset. `second` is an independent code with the arrivals found in it."""
+        numbered = dict(enumerate(sorted(arrivals, key=lambda arrival: arrival.course.onset), first_number))
+        rows, edges, sizes = [], [], []
+        for number, arrival in numbered.items():
+            row = {"mechanism": number} | self._describe(arrival) | self._origin(arrival)
+            if second:
+                row["span"] = self._best_span(arrival, *second)
+                row["recurs"] = row["span"] >= _MOST
+            rows.append(row)
+            for component, feature, gain in arrival.edges.sort_values("gain", ascending=False).itertuples(index=False):
+                edges.append((number, self._fit.layout.names[component], feature, gain))
+            sizes += [(number, step, size) for step, size in zip(self._fit.steps, arrival.sizes, strict=True)]
+        return {
+            "mechanisms": _table(rows, _COLUMNS),
+            "edges": _table(edges, {"mechanism": "int64", "component": "str", "feature": "int64", "gain": float}),
+            "sizes": _table(sizes, {"mechanism": "int64", "step": "int64", "size": float}),
+        }
+
+    def is_among(self, arrival: Arrival, mechanisms: pd.DataFrame) -> bool:
+        """Say whether one of these has its view and leading component, and was rising when it was."""
+        own = self._describe(arrival)
+        alike = (mechanisms["view"] == own["view"]) & (mechanisms["domain"].fillna("") == (own["domain"] or ""))
+        at_once = (mechanisms["start"] <= own["end"]) & (mechanisms["end"] >= own["start"])
+        return any(own["components"][0] in components for components in mechanisms["components"][alike & at_once])
+
+    def _describe(self, arrival: Arrival) -> dict[str, Any]:
+        course, steps = arrival.course, self._fit.steps
+        components = [self._fit.layout.names[index] for index in arrival.gains_by("component").index]
+        times = np.interp([course.start, course.onset, course.end], np.arange(len(steps)), steps)
+        return {
+            "name": _name(arrival, components),
+            "view": arrival.view,
+            "components": components,
+            "features": arrival.gains_by("feature").index.tolist(),
+            **dict(zip(("start", "onset", "end"), times.round(), strict=True)),
+            "size": course.rise,
+            "attends": arrival.attends,
+            "domain": arrival.domain,
+            "faded": None if course.faded is None else steps[course.faded],
+            "transient": course.transient,
+        }
+
+    def _origin(self, arrival: Arrival) -> dict[str, Any]:
+        """Say what happened to the features that bring most of the gain, and which features they split from."""
+        course, steps, gains = arrival.course, self._fit.steps, arrival.gains_by("feature")
+        held_before = self._dictionary.strength[course.base][:, gains.index].max(0) >= self._fit.settings.threshold
+        origins = pd.Series(np.where(held_before, "spread", "undecided"), gains.index, object)
+        last = min(int(np.ceil(course.end)) + STEPS_APART, len(steps) - 1)
+        events = self._events[self._events["step"].between(steps[course.base], steps[last], inclusive="right")]
+        events = events[events["feature"].isin(gains.index)]
+        splits = events[events["kind"] == "split"]
+        origins[splits["feature"].unique()] = "split"
+        origins[events["feature"][events["kind"] == "birth"].unique()] = "new"
+        origin = gains.groupby(origins).sum().idxmax()
+        parents = splits["related"].explode().value_counts().index.tolist() if origin == "split" else []
+        return {"origin": origin, "related": [int(parent) for parent in parents]}
+
+    def _best_span(self, arrival: Arrival, values: csr_array, others: Sequence[Arrival]) -> float:
+        """Give the most of its write that the features span of one other arrival, in its components and steps."""
+        gains = arrival.gains_by("component")
+        alike = [
+            other
+            for other in others
+            if abs(other.course.onset - arrival.course.onset) <= STEPS_APART
+            and gains[gains.index.isin(other.edges["component"])].sum() >= _MOST * gains.sum()
+        ]
+        if not alike:
+            return 0.0
+        features = arrival.edges["feature"].unique()
+        own, decoders = self._dictionary.values[:, features], self._decoders(arrival, features)
+        return max(share_spanned(own, decoders, values[:, other.edges["feature"].unique()]) for other in alike)
+
+    def _decoders(self, arrival: Arrival, features: Int[np.ndarray, " member"]) -> Float[np.ndarray, "member width"]:
+        """Give its edges' decoders once it has formed, with each component's scaled to that one's variance."""
+        fit, blocks = self._fit, []
+        index = int(np.ceil(arrival.course.end))
+        for component, members in arrival.edges.groupby("component")["feature"]:
+            directions = fit.directions(fit.steps[index], fit.layout.names[component], masked=False, residual=False)
+            size = max(fit.arrays["scale"][index, component] * directions.shape[1] ** 0.5, 1e-30)
+            blocks.append(directions[features] * np.isin(features, members)[:, None] / size)
+        return np.hstack(blocks)
+
+
+def share_spanned(code: csr_array, decoders: Float[np.ndarray, "feature width"], other: csr_array) -> float:
+    """Give the share of the variance of the write, `code` @ `decoders`, that is a linear function of the other code."""
+    both = hstack([code, other], format="csr", dtype=float)
+    mean = both.mean(axis=0)
+    covariance = (both.T @ both).toarray() / both.shape[0] - np.outer(mean, mean)
+    own, theirs = slice(code.shape[1]), slice(code.shape[1], None)
+    among_theirs, cross = covariance[theirs, theirs], covariance[theirs, own] @ decoders
+    weights = solve(among_theirs + np.diag(_RIDGE * among_theirs.diagonal() + 1e-30), cross, assume_a="pos")
+    return float((weights * cross).sum() / max((covariance[own, own] @ decoders * decoders).sum(), 1e-30))
+
+
+def _name(arrival: Arrival, components: list[str]) -> str:
+    named, more = components[:_COMPONENTS_NAMED], len(components) - _COMPONENTS_NAMED
+    where = listed([*named, f"{more} more"] if more > 0 else named)
+    if arrival.attends:
+        return f"{HEAD_NAMES[arrival.view]}{'s' * (len(components) > 1)} {where}"
+    if arrival.domain:
+        return f"features of {arrival.domain} text in {where}"
+    return f"{_FEATURE_NAMES.get(arrival.view, f'features of {arrival.view}')} in {where}"
+
+
+def _table(rows: Sequence[Any], types: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(types)).astype(types)

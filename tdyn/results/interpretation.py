@@ -1,0 +1,121 @@
+"""Reading what a run learned: labels, roles, changes, phrases and mechanisms."""
+
+from functools import cache, cached_property
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Integer
+
+from tdyn.causal.significance import add_verdicts
+from tdyn.interpret.changes import rank_changes
+from tdyn.interpret.learned_phrases import date_phrases
+from tdyn.results.base import RunBase, check_known, with_tuples
+from tdyn.results.effects import mechanism_use
+from tdyn.results.judgements import Judgement
+from tdyn.run_folder import names
+from tdyn.run_folder.pieces.labels import StoredLabels
+
+
+class InterpretationResults(RunBase):
+    @property
+    def _labels(self) -> StoredLabels:
+        return StoredLabels(self._fit, self._finished(names.LABELS))
+
+    @cached_property
+    def labels(self) -> pd.DataFrame:
+        """A row per feature says in words when it fires, by which `view`, and with what held-out R²."""
+        return self._labels.labels
+
+    @cached_property
+    def roles(self) -> xr.DataArray:
+        """By (step, component, view), the view explains this share of the write beyond the simpler views."""
+        return self._labels.roles
+
+    @cached_property
+    def attention_scores(self) -> pd.DataFrame:
+        """A row per head says how often it attends most to each view's token, at the last checkpoint."""
+        return self._labels.attention_scores
+
+    def contexts(self, feature: int, count: int = 20, window: int = 12) -> pd.DataFrame:
+        """List the feature's `count` strongest tokens, with `window` tokens of text before and after each.
+
+        If a head holds the feature, each also has that `head`, the token `attended` to most, and its `distance` back.
+        """
+        contexts = self.code.contexts(feature, count, window)
+        if not self.has(names.LABELS) or pd.isna(head := self.labels["head"][feature]) or self.code.text is None:
+            return contexts
+        rows, _ = self.code.strongest(feature, count)
+        distance = self.attention(head)[rows]
+        return contexts.assign(head=head, attended=self.code.text[rows - distance], distance=distance)
+
+    def attention(self, head: str) -> Integer[np.ndarray, " token"]:
+        """Give how far back the head attends most from each row of `code.table`, at the last checkpoint."""
+        check_known("head", [head], self.attention_scores.index.tolist())
+        return self._labels.attention([head])[head]
+
+    def changes(self, before: int | None = None, after: int | None = None) -> pd.DataFrame:
+        """Rank the features by how much their writes change between two steps, by default the first and the last."""
+        steps = self.about["steps"]
+        before, after = steps[0] if before is None else before, steps[-1] if after is None else after
+        check_known("step", [before, after], steps)
+        return rank_changes(self._fit, self._labels, int(before), int(after))
+
+    @cached_property
+    def _judged_phrases(self) -> Judgement:
+        def judge() -> dict[str, pd.DataFrame]:
+            return {"phrases": date_phrases(self._labels.phrases, self._labels.surprisal)}
+
+        pieces = [record["id"] for record in self._finished(names.LABELS).values()]
+        return Judgement.of(self._store, "phrases", pieces, judge)
+
+    @cached_property
+    def phrases(self) -> pd.DataFrame:
+        """A row per phrase that has features of its own says whether it was `learned`, and between which steps."""
+        return with_tuples(self._judged_phrases["phrases"], "features")
+
+    @cached_property
+    def mechanisms(self) -> pd.DataFrame:
+        """A row per mechanism says what it is, where and when it formed, and after `intervene` what it is used for."""
+        table = self._table(names.MECHANISMS, "mechanisms", ["mechanism"])
+        table = with_tuples(table, "components", "features", "related")
+        if not self.has(names.MECHANISM_EFFECTS):
+            return table
+        return table.join(mechanism_use(self.mechanism_effects, self.about["steps"]), on="mechanism")
+
+    @cached_property
+    def mechanism_edges(self) -> pd.DataFrame:
+        """A row per mechanism and edge gives the `gain` in size that the edge brings."""
+        return self._table(names.MECHANISMS, "edges", ["mechanism"])
+
+    @cached_property
+    def mechanism_sizes(self) -> pd.DataFrame:
+        """This gives each mechanism's size, with a row per step and a column per mechanism."""
+        return self._table(names.MECHANISMS, "sizes", ["step"]).pivot(index="step", columns="mechanism", values="size")
+
+    @cached_property
+    def _judged_mechanism_effects(self) -> list[Judgement]:
+        @cache
+        def with_verdicts() -> pd.DataFrame:
+            return add_verdicts(self._table(names.MECHANISM_EFFECTS, "effects", ["step"]))
+
+        def judge(step: int) -> dict[str, pd.DataFrame]:
+            return {"effects": with_verdicts().query(f"step == {step}")}
+
+        return self._judged_by_step(names.MECHANISM_EFFECTS, judge)
+
+    @cached_property
+    def mechanism_effects(self) -> pd.DataFrame:
+        """A row per mechanism, task and measured step gives the exact effect of removing its edges, and a verdict."""
+        table = pd.concat([judged["effects"] for judged in self._judged_mechanism_effects])
+        return table.sort_values(["mechanism", "task", "step"], ignore_index=True)
+
+    def judgements(self) -> list[Judgement]:
+        phrases = [self._judged_phrases] if self.has(names.LABELS) else []
+        effects = self._judged_mechanism_effects if self.has(names.MECHANISM_EFFECTS) else []
+        return [*phrases, *effects, *super().judgements()]
+
+
+def lasting(mechanisms: pd.DataFrame) -> pd.DataFrame:
+    """Keep the mechanisms that may be reported: those that are not transient, and recur if that was checked."""
+    return mechanisms[mechanisms["recurs"].fillna(True).astype(bool) & ~mechanisms["transient"]]
