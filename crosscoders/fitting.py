@@ -170,11 +170,12 @@ def learn_code(
     seed: int,
     workspace: Workspace,
     keep: Callable[[SharedEncoder, list[dict[str, float]]], None] | None = None,
+    importance: Float[Tensor, " component"] | None = None,
 ) -> Latents:
     """Learn the code a from the checkpoints that have statistics. No later one is read.
 
     A few anchors among them are projected to a sketch, and a sparse autoencoder is trained on that. `keep` is given the
-    encoder and its training curve.
+    encoder and its training curve. Components of high `importance`, in any unit, get more of the features.
     """
     generator = torch.Generator().manual_seed(seed)
     for stats in series_stats:
@@ -186,7 +187,7 @@ def learn_code(
         raise InputError("the activations are the same on every token, so there is nothing to fit")
     anchors = {varying[at]: series_stats[varying[at]] for at in choose_anchors(exposure[varying], settings.anchors)}
     training = is_training(folds)
-    projected = sketch(source, anchors, training, settings.rank, generator, workspace)
+    projected = sketch(source, anchors, training, settings.rank, generator, workspace, importance)
     autoencoder, curve = train_autoencoder(projected, training.nonzero()[:, 0], settings, generator, workspace)
     encoder = calibrate(autoencoder, projected.coordinates, folds, settings.active, generator, workspace)
     values = encode(encoder, projected.coordinates, folds, workspace)

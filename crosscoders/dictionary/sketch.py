@@ -1,7 +1,8 @@
 """The leading principal directions of the anchor checkpoints' stacked activations.
 
 Plain variance would favour what every checkpoint writes, and miss a mechanism that one head has in a few. So such
-heads are given more weight, and so are the weaker directions, which tell nearly parallel features apart.
+heads are given more weight. So are those that the caller knows to matter, and so are the weaker directions, which tell
+nearly parallel features apart.
 """
 
 import math
@@ -34,6 +35,14 @@ _LEAST_USUAL_RESIDUAL = 0.05
 """Where the sketch leaves almost nothing, this floor keeps a tiny residual from counting as unusual."""
 _MOST_EMPHASIS = 2.0
 """A component gets at most 4 times its weight in variance, so that a few cannot take over the sketch."""
+_MOST_GAIN = 0.7
+"""Over all anchors, its weight grows by at most this share. More would only tile its write with more features."""
+_IMPORTANT = (0.1, 0.18)
+"""Between these shares of the greatest importance, a component goes from no gain to `_IMPORTANT_GAIN`."""
+_IMPORTANT_GAIN = 1.1
+"""An important component's weight grows by this share. More raises its coverage, and the others' FVU."""
+_IMPORTANT_SHARE = 0.17
+"""All that is added for importance is at most this share of the variance, however many components matter."""
 _WHITENING = 0.5
 """At 0 the directions keep their variances, and at 1 they are made equal, which raises the noise in the weak ones."""
 _WHITENED_VARIANCES = (0.1, 1.5)
@@ -104,14 +113,18 @@ def sketch(
     rank: int,
     generator: torch.Generator,
     workspace: Workspace,
+    importance: Float[Tensor, " component"] | None = None,
 ) -> Sketch:
     """Project every token on the leading principal directions of the anchors' scaled activations, side by side.
 
     `anchors` maps a checkpoint's index to its statistics. The directions are found on a sample of the `training`
-    tokens. There are `rank` of them, or fewer if the sample spans fewer.
+    tokens. There are `rank` of them, or fewer if the sample spans fewer. `importance` is that at the last anchor.
     """
     sample = _sample(source, anchors, training, _SAMPLE_PER_RANK * rank, generator, workspace)
-    emphasis = source.layout.spread(_choose_emphasis(sample, source.layout, rank, generator, workspace))
+    gains = _gains_for_residual(sample, source.layout, rank, generator, workspace)
+    if importance is not None and importance.max() > 0:
+        gains[-1] += _gains_for_importance(importance.to(gains), gains, source.layout)
+    emphasis = source.layout.spread((1 + gains).sqrt())
     for block, factor in zip(sample, emphasis, strict=True):
         block *= factor.to(block)
     bases = _principal_directions(sample, rank, generator, workspace)
@@ -151,17 +164,18 @@ def _choose_whitening(
     return (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
 
 
-def _choose_emphasis(
+def _gains_for_residual(
     sample: Float[Tensor, "anchor token width"],
     layout: Layout,
     rank: int,
     generator: torch.Generator,
     workspace: Workspace,
 ) -> Float[Tensor, "anchor component"]:
-    """Return factors that are above 1 where a sketch of half the rank leaves an unusual residual.
+    """Return what to add to weights of 1, where a sketch of half the rank leaves an unusual residual.
 
     The residual's energy is averaged over tokens by root mean square. That stresses what is left on a few tokens,
-    which sparse features can explain, above what is left on all.
+    which sparse features can explain, above what is left on all. The first of several anchors gains nothing: at the
+    start of training, what is left is the noise of random weights, whose features would not recur.
     """
     device = workspace.device
     fast = workspace.fast_type
@@ -175,7 +189,20 @@ def _choose_emphasis(
         residuals.append((layout.energy(left) / layout.widths.to(device)).square_().mean(0).sqrt())
     residual = torch.stack(residuals)
     usual = torch.maximum(residual.median(), residual.median(1, keepdim=True).values).clamp_min(_LEAST_USUAL_RESIDUAL)
-    return (residual / usual / _UNUSUAL_RESIDUAL).clamp(1, _MOST_EMPHASIS)
+    gains = (residual / usual / _UNUSUAL_RESIDUAL).clamp(1, _MOST_EMPHASIS).square() - 1
+    gains[0] *= len(gains) == 1
+    return gains * (_MOST_GAIN * len(gains) * reciprocal(gains.sum(0))).clamp_max(1)
+
+
+def _gains_for_importance(
+    importance: Float[Tensor, " component"], gains: Float[Tensor, "anchor component"], layout: Layout
+) -> Float[Tensor, " component"]:
+    """Return what to add to the last anchor's weights, beyond the `gains` that the components have already."""
+    least, full = _IMPORTANT
+    wanted = ((importance / importance.max() - least) / (full - least)).clamp(0, 1) * _IMPORTANT_GAIN * len(gains)
+    lacking = (wanted - gains.sum(0)).clamp_min(0)
+    affordable = _IMPORTANT_SHARE * len(gains) * layout.width
+    return lacking * (affordable * reciprocal((lacking * layout.widths.to(lacking)).sum())).clamp_max(1)
 
 
 def _inverse_scale(layout: Layout, stats: ActivationStats, workspace: Workspace) -> Float[Tensor, " width"]:

@@ -36,8 +36,8 @@ SHRINKAGE = 0.02
 """More holds down features that cancel, and biases every value further towards 0."""
 _CROWDING = 0.035
 """More spreads the firings over the features, at a cost in squared error."""
-_LOCALITY = 0.22
-"""More confines each feature to fewer components, at a cost in squared error."""
+_LOCALITY = 0.08
+"""More confines each feature to fewer components, at a cost in squared error and in recurrence."""
 _LOCALITY_SMOOTHING = 1e-4
 """This is the loss's ε, which keeps the gradient finite where a component has none of a feature."""
 _LOCALITY_EVERY = 25
@@ -51,13 +51,17 @@ _WARM_UP = 0.02
 """The rate rises over this first share of the steps, while Adam's estimates rest on few batches."""
 _DECAY = 0.5
 """The rate falls to 0 over this last share of the steps, which trades progress for less noise."""
-_ENCODER_DECAY = 0.5
+_ENCODER_DECAY = 1.5
 """This decoupled weight decay clears the encoder of what its start and the batches' noise have left in it."""
 
 _FIRST_ACTIVE = 3
 """Training starts with this many features on a token, so that common, distinct ones settle first under any seed."""
-_RISE = 0.6
-"""The number rises geometrically over this share of the steps. More would leave less time at the final number."""
+_RISE = 0.3
+"""The most that a batch may have rises geometrically to the final number over this share of the steps."""
+_LEVELS = 12
+"""A batch has one of this many numbers, from the first to the most, so that the leading features must stand alone."""
+_LEVELS_UNTIL = 0.9
+"""After this share of the steps every batch has the final number. Sooner would let the features drift apart again."""
 
 _REVIVALS = 20
 """Features are revived at the ends of this many periods. More would leave fewer firings in each to judge by."""
@@ -82,7 +86,8 @@ def train_autoencoder(
 ) -> tuple[SparseAutoencoder, list[dict[str, float]]]:
     """Minimise this module's loss with Adam, on batches drawn with replacement from the given rows of the sketch.
 
-    Return the autoencoder and its training curve, whose points have a `step` and that batch's `sketch_fvu`.
+    Return the autoencoder and its training curve, whose points have a `step` and that batch's `sketch_fvu`. Those
+    batches, and the ones by which features are revived, have the most features that the step allows.
     """
     steps = settings.steps
     revival_period = max(steps // _REVIVALS, _LEAST_REVIVAL_PERIOD)
@@ -98,14 +103,19 @@ def train_autoencoder(
     ]
     optimiser = torch.optim.AdamW(groups, betas=_ADAM_BETAS, eps=1e-12, fused=True)
     firings = torch.zeros(settings.features, device=workspace.device)
-    threshold = 0.0
+    thresholds = [0.0] * _LEVELS
     curve = []
     for step in workspace.progress(range(1, steps + 1), "Learning the code"):
         inputs = draw(settings.batch).div_(autoencoder.scale)
-        active = _active_at(step / steps, settings.active)
-        pattern, values, threshold = batch_top_k(autoencoder.scores(inputs, workspace.fast_type), active, threshold)
+        is_reported = (step - 1) % _LOCALITY_EVERY == 0
+        level = _LEVELS - 1
+        if step / steps <= _LEVELS_UNTIL and not is_reported and step % revival_period:
+            level = int(torch.randint(_LEVELS, (), generator=generator))
+        active = _active_at(step / steps, level, settings.active)
+        scores = autoencoder.scores(inputs, workspace.fast_type)
+        pattern, values, thresholds[level] = batch_top_k(scores, active, thresholds[level])
         error = autoencoder.error(inputs, pattern, values)
-        if (step - 1) % _LOCALITY_EVERY == 0:
+        if is_reported:
             locality = _locality_gradient(autoencoder.decoder, sketch.metrics, settings.active)
             curve.append({"step": step, "sketch_fvu": float(error.square().sum() / inputs.square().sum())})
         firings += _set_gradients(autoencoder, inputs, error, pattern, values, locality)
@@ -120,10 +130,10 @@ def train_autoencoder(
     return autoencoder, curve
 
 
-def _active_at(progress: float, final: int) -> float:
-    """Return the mean number of features on a token, once this share of the steps is done."""
+def _active_at(progress: float, level: int, final: int) -> float:
+    """Return the mean number of features on a token at this level, once this share of the steps is done."""
     first = min(_FIRST_ACTIVE, final)
-    return first * (final / first) ** min(progress / _RISE, 1)
+    return first * (final / first) ** (min(progress / _RISE, 1) * level / (_LEVELS - 1))
 
 
 def _initial_autoencoder(

@@ -65,9 +65,13 @@ def wanted_tasks(config: Config, tokens: pd.DataFrame) -> list[TaskConfig]:
     """
     if config.tasks is not None:
         return list(dict.fromkeys(config.tasks))
+    return [TaskConfig(domain=domain) for domain in default_domains(tokens)] or [TaskConfig()]
+
+
+def default_domains(tokens: pd.DataFrame) -> list[str]:
+    """List the probe's largest domains, of those that have enough documents for a task."""
     sizes = _domain_sizes(tokens)
-    large = sizes[sizes >= _LEAST_DOCUMENTS].nlargest(_MOST_DEFAULT_DOMAINS)
-    return [TaskConfig(domain=domain) for domain in sorted(large.index)] or [TaskConfig()]
+    return sorted(sizes[sizes >= _LEAST_DOCUMENTS].nlargest(_MOST_DEFAULT_DOMAINS).index)
 
 
 def make_tasks(config: Config, source: ModelActivations) -> list[Task]:

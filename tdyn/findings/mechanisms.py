@@ -12,8 +12,10 @@ from tdyn.results.interpretation import lasting
 from tdyn.results.run import Run
 from tdyn.run_folder import names
 
-_LEADING = {"far heads": 4, "previous-token heads": 2, "others": 2}
+_FAR_HEADS, _PREVIOUS_HEADS = 4, 2
 """This many mechanisms of each sort lead, in this order. Heads with a known job say most, and the rarer ones more."""
+_LEAST_OTHERS, _LEADING = 2, 5
+"""At least this many others follow, and enough to make up this number."""
 _MOST_DESCRIBED = 20
 """The rest are in `run.mechanisms`."""
 _ORIGINS = {
@@ -32,18 +34,15 @@ _MISSED_NAMED = 4
 def describe_mechanisms(run: Run) -> list[Finding]:
     """Only those that last, and are not known to fail to recur, are described."""
     shown = lasting(run.mechanisms)
-    far, previous, others = _LEADING
-    sorts = pd.Series(others, shown.index).mask(shown["attends"], shown["view"].map({"previous": previous}).fillna(far))
-    ranked = shown.assign(sort=sorts.map(list(_LEADING).index)).sort_values(
-        ["sort", *shown.columns.intersection(["effect"]), "size"],
-        ascending=[True, *[False] * (1 + ("effect" in shown))],
-        kind="stable",
-    )
-    ranked["leads"] = ranked.groupby("sort").cumcount() < sorts.map(_LEADING)[ranked.index]
-    ranked = ranked.sort_values("leads", ascending=False, kind="stable")[:_MOST_DESCRIBED]
+    shown = shown.sort_values([*shown.columns.intersection(["effect"]), "size"], ascending=False, kind="stable")
+    attending = shown[shown["attends"]]
+    previous = attending["view"] == "previous"
+    heads = [*attending.index[~previous][:_FAR_HEADS], *attending.index[previous][:_PREVIOUS_HEADS]]
+    leading = [*heads, *shown.index[~shown["attends"]][: max(_LEAST_OTHERS, _LEADING - len(heads))]]
+    ranked = shown.loc[[*leading, *shown.index.drop(leading)]][:_MOST_DESCRIBED]
     findings = [
-        Finding.shown_in("mechanisms", _describe(run, mechanism), mechanism=mechanism.mechanism).leads(mechanism.leads)
-        for mechanism in ranked.itertuples()
+        Finding.shown_in("mechanisms", _describe(run, row), mechanism=row.mechanism).leads(row.Index in leading)
+        for row in ranked.itertuples()
     ]
     return findings + ([Finding.shown_in("mechanisms", _count(run.mechanisms))] if run.about["steps"][1:] else [])
 

@@ -55,7 +55,7 @@ class Dictionary:
 
     @cached_property
     def rate(self) -> Float[np.ndarray, " feature"]:
-        coded = np.count_nonzero(np.diff(self.values.indptr))
+        coded = int(np.count_nonzero(np.diff(self.values.indptr)))
         return np.bincount(self.values.indices, minlength=self.values.shape[1]) / max(coded, 1)
 
 

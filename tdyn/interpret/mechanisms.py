@@ -1,7 +1,7 @@
 """Mechanisms: arrivals with their names and steps, where they came from, and whether a second dictionary has them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,7 @@ _FEATURE_NAMES = {
 }
 _COMPONENTS_NAMED = 4
 """A name gives this many components, and counts the rest. More would not fit in a sentence."""
-_MOST = 0.5
+MOST = 0.5
 """To recur, this share of a mechanism's gain must lie in the other's components, and of its write in their span."""
 _RIDGE = 1e-3
 """This share is added to the diagonal of AᵀA, so that collinear features can be regressed on."""
@@ -78,8 +78,9 @@ class MechanismTables:
         for number, arrival in numbered.items():
             row = {"mechanism": number} | self._describe(arrival) | self._origin(arrival)
             if second:
-                row["span"] = self._best_span(arrival, *second)
-                row["recurs"] = row["span"] >= _MOST
+                values, others = second
+                row["span"] = best_span(self._fit, Group.of(arrival), values, list(map(Group.of, others)))
+                row["recurs"] = row["span"] >= MOST
             rows.append(row)
             for component, feature, gain in arrival.edges.sort_values("gain", ascending=False).itertuples(index=False):
                 edges.append((number, self._fit.layout.names[component], feature, gain))
@@ -129,30 +130,46 @@ class MechanismTables:
         parents = splits["related"].explode().value_counts().index.tolist() if origin == "split" else []
         return {"origin": origin, "related": [int(parent) for parent in parents]}
 
-    def _best_span(self, arrival: Arrival, values: csr_array, others: Sequence[Arrival]) -> float:
-        """Give the most of its write that the features span of one other arrival, in its components and steps."""
-        gains = arrival.gains_by("component")
-        alike = [
-            other
-            for other in others
-            if abs(other.course.onset - arrival.course.onset) <= STEPS_APART
-            and gains[gains.index.isin(other.edges["component"])].sum() >= _MOST * gains.sum()
-        ]
-        if not alike:
-            return 0.0
-        features = arrival.edges["feature"].unique()
-        own, decoders = self._dictionary.values[:, features], self._decoders(arrival, features)
-        return max(share_spanned(own, decoders, values[:, other.edges["feature"].unique()]) for other in alike)
 
-    def _decoders(self, arrival: Arrival, features: Int[np.ndarray, " member"]) -> Float[np.ndarray, "member width"]:
-        """Give its edges' decoders once it has formed, with each component's scaled to that one's variance."""
-        fit, blocks = self._fit, []
-        index = int(np.ceil(arrival.course.end))
-        for component, members in arrival.edges.groupby("component")["feature"]:
-            directions = fit.directions(fit.steps[index], fit.layout.names[component], masked=False, residual=False)
-            size = max(fit.arrays["scale"][index, component] * directions.shape[1] ** 0.5, 1e-30)
-            blocks.append(directions[features] * np.isin(features, members)[:, None] / size)
-        return np.hstack(blocks)
+class Group(NamedTuple):
+    """This is what recurrence needs of a mechanism: its `edges` as an `Arrival` has them, and two times."""
+
+    edges: pd.DataFrame
+    onset: float
+    end: float
+
+    @classmethod
+    def of(cls, arrival: Arrival) -> Self:
+        return cls(arrival.edges, arrival.course.onset, arrival.course.end)
+
+
+def best_span(fit: StoredFit, group: Group, values: csr_array, others: Sequence[Group]) -> float:
+    """Give the most of a group's write that the features span of one other group, in its components and steps.
+
+    `values` is the others' code of the fit's tokens.
+    """
+    gains = group.edges.groupby("component")["gain"].sum()
+    alike = [
+        other
+        for other in others
+        if abs(other.onset - group.onset) <= STEPS_APART
+        and gains[gains.index.isin(other.edges["component"])].sum() >= MOST * gains.sum()
+    ]
+    if not alike:
+        return 0.0
+    features = group.edges["feature"].unique()
+    own, decoders = fit.code.token_latents.values[:, features], _decoders(fit, group, features)
+    return max(share_spanned(own, decoders, values[:, other.edges["feature"].unique()]) for other in alike)
+
+
+def _decoders(fit: StoredFit, group: Group, features: Int[np.ndarray, " member"]) -> Float[np.ndarray, "member width"]:
+    """Give its edges' decoders once it has formed, with each component's scaled to that one's variance."""
+    index, blocks = int(np.ceil(group.end)), []
+    for component, members in group.edges.groupby("component")["feature"]:
+        directions = fit.directions(fit.steps[index], fit.layout.names[component], masked=False, residual=False)
+        size = max(fit.arrays["scale"][index, component] * directions.shape[1] ** 0.5, 1e-30)
+        blocks.append(directions[features] * np.isin(features, members)[:, None] / size)
+    return np.hstack(blocks)
 
 
 def share_spanned(code: csr_array, decoders: Float[np.ndarray, "feature width"], other: csr_array) -> float:

@@ -5,7 +5,6 @@ import pandas as pd
 
 from crosscoders import Lineage, trace_source
 from crosscoders.dictionary import Latents, match_features
-from crosscoders.fitting import learn_code
 from crosscoders.lineage import STEPS_APART, Event, recurring
 from tdyn.run_folder import names
 from tdyn.run_folder.manifest import conflict
@@ -22,6 +21,7 @@ from tdyn.run_folder.store import Piece
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.extract import extract_series
+from tdyn.stages.fitting.learning import learn_series_code
 from tdyn.stages.interpretation.mechanisms import name_mechanisms
 
 _THRESHOLD_FACTORS = {"recurs_half": 0.5, "recurs_double": 2.0}
@@ -49,10 +49,7 @@ def _trace(context: StageContext, piece: Piece) -> None:
         first, second = trace(fit.code.latents), None
         # A second code must be learned from the same checkpoints as the first.
         if config.lineage.second_seed and not config.features_of and source.steps == fit.steps:
-            clock = context.clock(len(series_stats))
-            second = trace(
-                learn_code(source, series_stats, source.folds, clock, settings, config.seed + 1, source.workspace)
-            )
+            second = trace(learn_series_code(context, series_stats, config.seed + 1))
         events, features = tabulate_lineage(first, second, source.steps, source.layout.names)
         before = store.folder / piece.name if extends else None
         steps = load_traced_steps(before, len(fit.steps), settings.features)

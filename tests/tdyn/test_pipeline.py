@@ -62,12 +62,13 @@ def test_contexts_are_the_strongest_tokens_in_their_text(toy, finished):
 
 def test_only_what_depends_on_a_change_is_redone(series, out):
     assert redone(out, pipeline(series, out).run) == set()
-    ablations = {f"intervene/step-{step}" for step in STEPS}
+    ablations = {f"{result}/step-{step}" for step in STEPS for result in ("intervene", "mechanism-effects")}
+    fit = {"fit", "labels/features", *(f"labels/step-{step}" for step in STEPS)}
     assert redone(out, pipeline(series, out, "intervene.edges=1").run) == ablations
-    assert redone(out, pipeline(series, out, "dictionary.threshold=0.1").fit) == {"fit"}
-    assert redone(out, pipeline(series, out, "dictionary.active=5").fit) == {"code", "fit"}
+    assert redone(out, pipeline(series, out, "dictionary.threshold=0.1").fit) == fit
+    assert redone(out, pipeline(series, out, "dictionary.active=5").fit) == {"code", *fit}
     shutil.copy(series / "checkpoint-30" / "model.safetensors", series / "checkpoint-60")
-    assert redone(out, pipeline(series, out).fit) == {"extract/step-60", "code", "fit"}
+    assert redone(out, pipeline(series, out).fit) == {"extract/step-60", "code", *fit}
     strength = open_run(out).strength
     np.testing.assert_array_equal(strength.sel(step=30), strength.sel(step=60))
 

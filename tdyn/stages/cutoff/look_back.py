@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Float
 
 from crosscoders.data import ActivationStats
-from crosscoders.fitting import learn_code
 from crosscoders.strength import StrengthMeter
 from tdyn.forecast.forecaster import Forecaster
 from tdyn.forecast.history import History, Plan, window
@@ -17,6 +16,7 @@ from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.history import history_of_fit, make_history, training_domains
 from tdyn.stages.cutoff.pilots import Pilot, usable_pilots
+from tdyn.stages.fitting.learning import learn_series_code
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,7 @@ def look_back(
         meter, history = StrengthMeter(source, fit.code.latents, source.workspace), history_of_fit(fit)
         split_half_deviation = None
     else:
-        clock = context.clock(count)
-        code = learn_code(source, series_stats, source.folds, clock, settings, config.seed, source.workspace)
+        code = learn_series_code(context, series_stats, config.seed)
         meter, recent = StrengthMeter(source, code, source.workspace), range(count)[-window(horizon) :]
         measurements = meter.measure_series({index: series_stats[index] for index in recent})
         clocks = exposure.clocks([source.steps[index] for index in recent], domains)

@@ -10,7 +10,6 @@ import torch
 from crosscoders import InputError
 from crosscoders.data import EXCLUDED, ActivationStats
 from crosscoders.dictionary import Latents
-from crosscoders.fitting import learn_code
 from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.tokenization import tokenize_whole
 from tdyn.model.activations import ModelActivations
@@ -20,6 +19,7 @@ from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
+from tdyn.stages.fitting.learning import learn_series_code
 
 
 def make_code(context: StageContext, series_stats: list[ActivationStats]) -> None:
@@ -30,10 +30,7 @@ def make_code(context: StageContext, series_stats: list[ActivationStats]) -> Non
         if config.features_of:
             code = _borrow_code(config.features_of, series_stats)
         else:
-            clock, keep = context.clock(len(series_stats)), partial(save_encoder, folder)
-            code = learn_code(
-                source, series_stats, source.folds, clock, context.settings, config.seed, source.workspace, keep
-            )
+            code = learn_series_code(context, series_stats, config.seed, partial(save_encoder, folder))
         save_code(folder, source.table, code)
 
 

@@ -276,3 +276,13 @@ def test_faster_products_change_no_logit(tmp_path, monkeypatch):
         wanted = model(IDS).logits
         use_faster_products(model)
         torch.testing.assert_close(model(IDS).logits, wanted, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_the_token_attended_to_is_that_of_the_models_own_pattern(kind, tmp_path):
+    model, hooked = build(kind, ARCHITECTURES[kind][0], tmp_path)
+    found = hooked.attended(IDS)
+    for layer, pattern in enumerate(model(IDS, output_attentions=True).attentions):
+        wanted = torch.arange(1, 10) - 1 - pattern[:, :, 1:, 1:].argmax(3)
+        for head in range(4):
+            assert found[f"L{layer}.H{head}"].view(IDS.shape)[:, 1:].tolist() == wanted[:, head].tolist()

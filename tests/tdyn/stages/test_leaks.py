@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import tdyn.stages.cutoff.look_back
+import tdyn.stages.fitting.learning
 import tdyn.stages.forecast
 from tdyn import InputError
 from tdyn.findings import findings
@@ -67,12 +68,12 @@ def test_the_disk_budget_does_not_change_the_forecast(toy, tmp_path, intact):
 
 
 def leak_into_the_code(monkeypatch, later):
-    whole = tdyn.stages.cutoff.look_back.learn_code
+    whole = tdyn.stages.fitting.learning.learn_code
 
     def learn_code(source, series_stats, folds, clock, *rest):
         return whole(source, later(), folds, clock.new_tensor(range(6)), *rest)
 
-    monkeypatch.setattr(tdyn.stages.cutoff.look_back, "learn_code", learn_code)
+    monkeypatch.setattr(tdyn.stages.fitting.learning, "learn_code", learn_code)
 
 
 def leak_into_the_scales(monkeypatch, later):
