@@ -22,6 +22,8 @@ _GIVEN_BY_OTHERS = 0.5
 """A feature is not new if those already held give this share of its variance. Less would leave more undecided."""
 _CONSERVED = 2
 """A split or merge may change the pair's summed write by up to this factor, which is the least that makes a switch."""
+_MOVED = 0.5
+"""A feature migrates if it leaves this share of its components as it reaches others."""
 _RIDGE = 1e-3
 """This share is added to the diagonal of AᵀA, so that collinear features can be regressed on."""
 
@@ -96,9 +98,17 @@ class _Namer:
             elif not self._held[step, feature] and not self._switches.above[step, :, feature].any():
                 yield self._from_or_to_nothing(event, absent=step, present=previous)
             elif event.lost:
-                yield replace(event, kind="migration" if event.gained else "retreat")
+                yield replace(event, kind=self._name_exchange(event) if event.gained else "retreat")
             else:
                 yield event
+
+    def _name_exchange(self, event: Event) -> str:
+        """A feature of many edges often gains one as it loses another, by chance. That goes by the larger change."""
+        step, feature = event.step, event.feature
+        if len(event.lost) >= _MOVED * self._edges[step - 1, :, feature].sum():
+            return "migration"
+        change = self._switches.after[step, :, feature] - self._switches.before[step, :, feature]
+        return "spread" if change.sum() >= 0 else "retreat"
 
     def _describe_switches(self, step: int, feature: int) -> str:
         before, after = self._switches.before[step, :, feature], self._switches.after[step, :, feature]

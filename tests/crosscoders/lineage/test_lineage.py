@@ -129,3 +129,25 @@ def test_a_birth_needs_more_than_a_few_tokens_and_documents(case, kind):
     (event,) = (event for event in lineage.events() if event.feature == 0)
     assert (event.step, event.kind) == (1, kind)
     assert ("rests on a few" in event.evidence) == (kind == "undecided")
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kind"),
+    [
+        ([1, 1, 0, 0], [0, 1, 1, 0], "migration"),
+        ([0.5, 1, 1, 0], [0, 1, 1, 1], "spread"),
+        ([1, 1, 1, 0], [0, 1, 1, 0.5], "retreat"),
+    ],
+)
+def test_a_feature_migrates_only_if_it_leaves_half_of_its_components(before, after, kind):
+    generator = torch.Generator().manual_seed(0)
+    folds = torch.arange(9216) // 128 % 9
+    codes = (torch.rand(9216, 4, generator=generator) < 0.3).float()
+    directions, noise = torch.randn(4, 32, generator=generator), 0.1 * torch.randn(9216, 32, generator=generator)
+
+    def writes(sizes):
+        return {f"L0.H{at}": codes * torch.tensor([size, 1, 1, 1]) @ directions + noise for at, size in enumerate(sizes)}
+
+    source, code = TensorSource([writes(before), writes(after)]), Latents(csr_array(codes), folds)
+    lineage = crosscoders.trace_source(source, measure_series_stats(source, folds, 2), code, 0.05, None, CPU)
+    assert [(event.feature, event.kind) for event in lineage.events() if event.step] == [(0, kind)]
