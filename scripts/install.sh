@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-"$python" -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "tdyn needs Python 3.11 or later: set PYTHON to one")'
+"$python" -c 'import sys; sys.exit(None if sys.version_info >= (3, 15) else "tdyn needs Python 3.15 or later: set PYTHON to one")'
 [ -x .venv/bin/pip ] || "$python" -m venv .venv
 stamp=.venv/installed-${1:-base}.toml
 if ! cmp -s pyproject.toml "$stamp"; then

@@ -4,12 +4,10 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-T = TypeVar("T")
 _SECONDS_BETWEEN_LINES = 15
 """Often enough to show that a job is alive, and seldom enough to keep its log short."""
 _NAMES_SHOWN = 4
@@ -30,10 +28,10 @@ class ConsoleProgress:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         self._bars = Progress(*columns, console=console, transient=True, speed_estimate_period=3600)
 
-    def __call__(self, items: Sequence[T], label: str) -> Iterator[T]:
+    def __call__[T](self, items: Sequence[T], label: str) -> Iterator[T]:
         return self._with_bar(items, label) if console.is_terminal else self._with_lines(items, label)
 
-    def _with_bar(self, items: Sequence[T], label: str) -> Iterator[T]:
+    def _with_bar[T](self, items: Sequence[T], label: str) -> Iterator[T]:
         task = self._bars.add_task(label, total=len(items))
         self._bars.start()
         try:
@@ -45,7 +43,7 @@ class ConsoleProgress:
             if not self._bars.tasks:
                 self._bars.stop()
 
-    def _with_lines(self, items: Sequence[T], label: str) -> Iterator[T]:
+    def _with_lines[T](self, items: Sequence[T], label: str) -> Iterator[T]:
         started = reported = time.monotonic()
         for done, item in enumerate(items, start=1):
             yield item

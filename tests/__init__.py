@@ -2,9 +2,7 @@
 
 import os
 
-from jaxtyping import install_import_hook
-
-from tests.shape_checks import check_arrays
+from tests.shape_checks import check_arrays_in
 
 # The tests must not depend on the shell, and libraries read it as they are imported.
 _SETTINGS_OF_LIBRARIES = ("WANDB_", "HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "TORCHELASTIC_")
@@ -15,4 +13,4 @@ for _name in os.environ.keys() - {"HF_HOME"}:
         del os.environ[_name]
 
 
-install_import_hook(["tdyn", "crosscoders"], f"{check_arrays.__module__}.{check_arrays.__name__}")
+check_arrays_in("tdyn", "crosscoders")

@@ -1,11 +1,20 @@
 """While the tests run, every jaxtyping annotation in the source is checked, so that none can state wrong axes."""
 
+from importlib.util import cache_from_source
 from typing import get_args
 
 from beartype import BeartypeConf, beartype
-from jaxtyping import AbstractArray
+from jaxtyping import AbstractArray, _import_hook, install_import_hook
 
 _check = beartype(conf=BeartypeConf(is_pep484_tower=True))
+
+
+def check_arrays_in(*packages):
+    # jaxtyping 0.3.11's hook is written for two signatures that Python 3.15 has changed.
+    to_code = _import_hook._JaxtypingLoader.source_to_code
+    _import_hook._JaxtypingLoader.source_to_code = lambda self, data, path, *_: to_code(self, data, path)
+    _import_hook.cache_from_source = lambda path, *_, optimization: cache_from_source(path, optimization=optimization)
+    install_import_hook(packages, f"{__name__}.{check_arrays.__name__}")
 
 
 def check_arrays(function):

@@ -1,6 +1,7 @@
 """Columns of the code that are one feature. Lineage merges them first, so that no event depends on how a fit cut it."""
 
 import numpy as np
+import torch
 from jaxtyping import Float, Int
 
 from crosscoders.data.folds import FOLDS
@@ -28,7 +29,7 @@ def find_copies(
     correlation = correlation_of(gram * varies * varies[:, None])
     into = group_copies((correlation.abs() > SAME_CODE).numpy(), -code.firings)
     spread = gram.diagonal().clamp_min(0).sqrt()
-    same_sign = correlation[np.arange(len(into)), into] > 0
+    same_sign = correlation[torch.arange(len(into)), torch.from_numpy(into)] > 0
     return into, (spread[into] * reciprocal(spread) * same_sign).numpy()
 
 

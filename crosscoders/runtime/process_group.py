@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import distributed
 
-T = TypeVar("T")
-R = TypeVar("R")
 _PATIENCE = timedelta(days=7)
 """The others wait while the leader learns the code."""
 
@@ -41,19 +39,19 @@ class ProcessGroup:
         if self.size > 1:
             distributed.barrier(self.handle)
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """Give every member the leader's value in place of its own."""
         values = [value]
         if self.size > 1:
             distributed.broadcast_object_list(values, 0, self.handle)
         return values[0]
 
-    def share(self, items: Sequence[T]) -> list[T]:
+    def share[T](self, items: Sequence[T]) -> list[T]:
         """Take this member's items. It waits first, so that nobody starts while another is still finding them."""
         self.wait()
         return list(items[self.rank :: self.size])
 
-    def gather(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    def gather[T, R](self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """The leader gets every item's result, in order, and the others none."""
         pending = iter(items)
         while batch := list(islice(pending, self.size)):

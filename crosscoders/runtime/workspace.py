@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -16,17 +16,16 @@ from jaxtyping import Int, Shaped
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-T = TypeVar("T")
 GB = 10**9
 _CPU_BUDGET = 4 * GB
 """It leaves a laptop room for the model and the libraries."""
 
 
 class Progress(Protocol):
-    def __call__(self, items: Sequence[T], label: str) -> Iterable[T]: ...
+    def __call__[T](self, items: Sequence[T], label: str) -> Iterable[T]: ...
 
 
-def silently(items: Sequence[T], label: str) -> Iterable[T]:
+def silently[T](items: Sequence[T], label: str) -> Iterable[T]:
     return items
 
 

@@ -1,7 +1,7 @@
 """Interventions of the user's own choosing, at one checkpoint."""
 
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from tdyn.causal.measure import tabulate_screen
 from tdyn.causal.significance import Estimate
 
 Method = Literal["gradient", "integrated"]
-NamedEdges: TypeAlias = Iterable[tuple[str, int]] | pd.DataFrame
+type NamedEdges = Iterable[tuple[str, int]] | pd.DataFrame
 
 
 class Experiment:

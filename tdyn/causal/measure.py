@@ -87,7 +87,7 @@ def _ablate_sets(
         method="exact",
         edges=[len(edge_set) for edge_set in edge_sets],
         floor=task.floor,
-        readable=[float(test.dictionary.readout.explained[group].median()) for group in groups],
+        readable=[float(test.dictionary.readout.explained[group.tolist()].median()) for group in groups],
         steady=np.array([test.steady[group].any() for group in groups], bool),
     )
 

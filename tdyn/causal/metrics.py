@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -20,7 +19,7 @@ _SIGN_PATTERNS = 64
 _FINGERPRINT_ROWS = 2
 """A user's metric is tried on this many rows at a time, since each row has logits for the whole vocabulary."""
 
-MetricFunction: TypeAlias = Callable[
+type MetricFunction = Callable[
     [Float[Tensor, "row position vocabulary"], Int[Tensor, "row position"]], Float[Tensor, " row"]
 ]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import yaml
 from pydantic import (
@@ -76,7 +76,6 @@ def beside_config(path: Path | str, info: ValidationInfo) -> Path:
 
 
 ConfigPath = Annotated[Path, AfterValidator(beside_config)]
-SectionT = TypeVar("SectionT", bound=Section)
 
 
 class _Loader(yaml.SafeLoader):
@@ -97,7 +96,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
-def read_config(schema: type[SectionT], path: Path | str, overrides: Sequence[str] = ()) -> SectionT:
+def read_config[SectionT: Section](schema: type[SectionT], path: Path | str, overrides: Sequence[str] = ()) -> SectionT:
     """Read a YAML file into the schema, with `overrides` of the form `a.b=value`.
 
     Relative paths, those in overrides too, start from the file's folder.

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import compress
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import torch
 from einops import einsum, rearrange, repeat
@@ -38,10 +38,8 @@ _CHECK_TOKENS = 4
 
 _AFTER_ATTENTION, _AFTER_MLP, _AFTER_LAYER = range(3)
 
-Feedback: TypeAlias = Callable[
-    [Float[Tensor, "sequence position coordinate"]], Float[Tensor, "sequence position coordinate"]
-]
-_ChooseStates: TypeAlias = Callable[[Float[Tensor, "sequence position d_model"]], Float[Tensor, "token d_model"]]
+type Feedback = Callable[[Float[Tensor, "sequence position coordinate"]], Float[Tensor, "sequence position coordinate"]]
+type _ChooseStates = Callable[[Float[Tensor, "sequence position d_model"]], Float[Tensor, "token d_model"]]
 _Hook = tuple[Writer, Callable[[HookOutput], Any]]
 
 

@@ -69,4 +69,4 @@ def read_tokens(
     """Yield a copy of a checkpoint's writes on the chosen tokens, a span at a time."""
     spans = [span for span in source.spans if chosen[span].any()]
     for span, writes in zip(spans, source.read(index, spans), strict=True):
-        yield writes[np.flatnonzero(chosen[span])]
+        yield writes[torch.from_numpy(np.flatnonzero(chosen[span]))]

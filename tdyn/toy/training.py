@@ -98,7 +98,7 @@ def _new_model(config: ToyConfig) -> Any:
 
 
 def _batch(config: ToyConfig, step: int, rng: np.random.Generator) -> Int[np.ndarray, "document position"]:
-    counts = rng.multinomial(config.batch, config.shares(step))
+    counts = rng.multinomial(config.batch, config.shares(step)).tolist()
     drawn = zip(SKILLS.values(), counts, strict=True)
     return np.concatenate([generate(rng, count, config.context) for generate, count in drawn if count])
 

@@ -146,7 +146,9 @@ def test_a_feature_migrates_only_if_it_leaves_half_of_its_components(before, aft
     directions, noise = torch.randn(4, 32, generator=generator), 0.1 * torch.randn(9216, 32, generator=generator)
 
     def writes(sizes):
-        return {f"L0.H{at}": codes * torch.tensor([size, 1, 1, 1]) @ directions + noise for at, size in enumerate(sizes)}
+        return {
+            f"L0.H{at}": codes * torch.tensor([size, 1, 1, 1]) @ directions + noise for at, size in enumerate(sizes)
+        }
 
     source, code = TensorSource([writes(before), writes(after)]), Latents(csr_array(codes), folds)
     lineage = crosscoders.trace_source(source, measure_series_stats(source, folds, 2), code, 0.05, None, CPU)

@@ -48,8 +48,11 @@ def test_a_label_names_the_simplest_view_and_its_keys(ids):
     code = csr_array(np.stack([fires.ravel() for fires in features.values()], 1).astype(np.float32))
     found = label_features(code, table, Views(table).shared)
     assert found["label"].tolist() == list(features)
-    assert (found["score"][:3] > 0.95).all() and found["score"][3] < 0.02 and np.isnan(found["score"][4])
-    assert found["token_score"][0] > 0.95 and found["token_score"][1] < 0.02
+    assert (found["score"][:3] > 0.95).all()
+    assert found["score"][3] < 0.02
+    assert np.isnan(found["score"][4])
+    assert found["token_score"][0] > 0.95
+    assert found["token_score"][1] < 0.02
 
 
 def test_a_feature_of_two_tokens_takes_a_pair_of_views(ids):
