@@ -162,10 +162,11 @@ def _product_seconds(context: StageContext, count: int) -> dict[str, float]:
         intervene = count * tasks * _PASSES_PER_TASK * config.intervene.tokens * with_head
     code = min(settings.anchors, count) * (rerun + 2 * fast * (tokens + 256 * settings.rank) * width * settings.rank)
     code += (settings.steps * settings.batch + 4 * tokens) * settings.rank * (2 * fast * features + 4 * sparse)
+    code += forward  # the heads' importance
     decoders = count * (rerun + tokens * width * sparse + 24 * dense * features**2 * width)
     return {
         "extract": count * forward,
-        "fit": code + decoders,
+        "fit": code + decoders + forward,  # labels read the last checkpoint's attention
         "lineage": code + 4 * decoders,
         "intervene": intervene,
         "each backtest cutoff": code + decoders * min(window(1) / count, 1),
