@@ -40,10 +40,11 @@ def test_fvu_equals_a_direct_reconstruction():
     torch.testing.assert_close(scaled[:, training].mean(1), torch.zeros_like(fit.mean), atol=1e-4, rtol=0)
     assert scaled[:, training].square().mean().item() == pytest.approx(1, abs=1e-4)
     code = torch.from_numpy(fit.code.values.toarray()) - fit.code_mean
-    for decoders, reported in (fit.decoders, fit.fvu), (fit.masked_decoders, fit.fvu_masked):
+    # The held-out sums wait for the mask in bfloat16.
+    for decoders, reported, rounding in (fit.decoders, fit.fvu, 1e-4), (fit.masked_decoders, fit.fvu_masked, 2**-8):
         error = scaled - code @ decoders / fit.layout.spread(fit.scale)[:, None]
         direct = error[:, held_out].square().sum() / scaled[:, held_out].square().sum()
-        assert reported == pytest.approx(direct.item(), rel=1e-3)
+        assert reported == pytest.approx(direct.item(), rel=rounding)
     assert not fit.masked_decoders[~fit.layout.spread(fit.mask.mT)].any()
 
 
