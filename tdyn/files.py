@@ -3,10 +3,15 @@
 import json
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+
+from crosscoders import InputError
 
 
 def write_text(path: Path, text: str) -> None:
@@ -39,3 +44,16 @@ def link_or_copy(source: Path, target: Path) -> None:
         target.hardlink_to(source)
     except OSError:
         shutil.copy(source, target)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Give an empty folder to fill, which takes this name once it is complete. Nothing is overwritten."""
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists, and is not an empty folder: choose another")
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tdyn-partial") as partial:
+        (folder := Path(partial, "new")).mkdir()
+        yield folder
+        os.replace(folder, path)

@@ -1,7 +1,7 @@
 """The stages, wired together. Each first does what it needs and finds missing."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,12 +13,15 @@ import xarray as xr
 
 from crosscoders import InputError, Workspace
 from crosscoders.runtime import GB, SINGLE_PROCESS, ProcessGroup, default_device, silently, torch_defaults
-from tdyn.causal.ablation import AblationRunner
+from tdyn.causal.ablation import CheckpointDecoders
 from tdyn.causal.direct_path import promoted_tokens
 from tdyn.causal.experiment import Experiment, Method
-from tdyn.causal.tasks import Task, make_task, make_tasks
+from tdyn.causal.steering import Steering, Target
+from tdyn.causal.tasks.task import Task, make_task, make_tasks
 from tdyn.config.schema import Config, SeriesConfig, load_config
 from tdyn.config.tasks import Baseline, parse_task
+from tdyn.export.delphi import write_delphi
+from tdyn.export.saelens import write_sae
 from tdyn.inputs.exposure.sources import Schedule, read_given_exposure
 from tdyn.inputs.probe.domains import probe_domains
 from tdyn.inputs.series.catalog import Catalog
@@ -28,6 +31,7 @@ from tdyn.interpret.views import Views
 from tdyn.model.activation_files import FileActivations
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.model.cache import Cache
+from tdyn.model.hooks.twin_pass import in_two_passes
 from tdyn.progress import ConsoleProgress, console, logger
 from tdyn.report.write_up import report_run, store_judgements, write_up
 from tdyn.results.run import Run
@@ -48,6 +52,7 @@ from tdyn.stages.fit import fit_series
 from tdyn.stages.fitting.code import encode_texts
 from tdyn.stages.forecast import continued_history, forecast_series, past_is_gone
 from tdyn.stages.intervene import intervene_series
+from tdyn.stages.interventions.learning_coefficients import coefficient_tasks, measure_coefficients
 from tdyn.stages.lineage import trace_series
 from tdyn.stages.readout import checkpoint_decoders
 
@@ -136,6 +141,10 @@ class Pipeline:
     def _tasks(self) -> list[Task]:
         return make_tasks(self.config, self._models)
 
+    @cached_property
+    def _coefficient_tasks(self) -> list[Task]:
+        return coefficient_tasks(self.config, self._models) if self.config.series else []
+
     @contextmanager
     def _locked(self) -> Iterator[None]:
         with self._store.locked() if self._group.is_leader else nullcontext():
@@ -209,12 +218,15 @@ class Pipeline:
 
     @torch_defaults()
     def intervene(self) -> Run:
-        """Screen every present edge, and ablate the leading ones, for each task and checkpoint."""
+        """Screen every present edge and every link, and ablate the leading ones, for each task and checkpoint."""
+        sampled = self._coefficient_tasks
         with self._stage() as context:
             if not self._tasks:
                 raise InputError("`tasks` is empty, so there is nothing to intervene on")
             fit_series(context)
             intervene_series(context, self._models, self._tasks)
+            if sampled:
+                measure_coefficients(context, self._models, sampled)
         return self._open()
 
     @torch_defaults()
@@ -253,7 +265,7 @@ class Pipeline:
         """Read the tasks, pilots, forecast and cutoffs of a run, so that bad input fails before the long stages."""
         steps, wanted = self.source.steps, self.config.forecast
         self._schedule.as_of(len(steps))
-        tasks = self._tasks if self.config.series else []
+        tasks, _ = self._tasks if self.config.series else [], self._coefficient_tasks
         context, asked = self._context(), wanted.until is not None or wanted.steps or wanted.plans
         has_past = (continued_history(context) or steps)[1:]
         request = self._request if (asked or has_past) and not past_is_gone(context) else None
@@ -270,7 +282,9 @@ class Pipeline:
             if tasks:
                 intervene_series(context, self._models, tasks)
             else:
-                context.on_leader(lambda _: self._store.withdraw("intervene", names.MECHANISM_EFFECTS))
+                context.on_leader(lambda _: self._store.withdraw("intervene", names.LINKS, names.MECHANISM_EFFECTS))
+            if self._coefficient_tasks:
+                measure_coefficients(context, self._models, self._coefficient_tasks)
             forecast_series(context, pilots, request, self._outcome_source())
             if cutoffs:
                 backtest_series(context, pilots, cutoffs)
@@ -339,11 +353,59 @@ class Pipeline:
                 wanted = parse_task(known.get(task, task) if isinstance(task, str) else task, to)
                 chosen, fit = make_task(wanted, self.config, source), self._stored_fit()
                 index = self._index_of(step, fit)
-                with self._locked():
-                    extract_checkpoints(self._context(), [index])  # another config's may have taken its place
-                    decoders = checkpoint_decoders(source, fit, index, [*self._tasks, chosen])
-                runner = AblationRunner(held.enter_context(source.hooked(index)), decoders, chosen.test, wanted.to)
-            yield Experiment(runner, chosen.floor, self.config.seed)
+                decoders = self._decoders(fit, index, [*self._tasks, chosen])
+                experiment = Experiment(held.enter_context(source.hooked(index)), decoders, chosen, self.config.seed)
+            yield experiment
+
+    def _decoders(self, fit: StoredFit, index: int, tasks: list[Task]) -> CheckpointDecoders:
+        with self._locked():
+            extract_checkpoints(self._context(), [index])  # another config's may have taken its place
+            return checkpoint_decoders(self._models, fit, index, tasks)
+
+    @contextmanager
+    def steer(
+        self,
+        step: int | None = None,
+        scale: Mapping[Target, float] | None = None,
+        add: Mapping[Target, float] | None = None,
+        *,
+        mechanisms: Mapping[int, float] | None = None,
+        positions: Collection[int] | None = None,
+    ) -> Iterator[Any]:
+        """Give a checkpoint's transformers model, by default the last, with features scaled or added as it runs.
+
+        A key is a feature, or a (component, feature) pair. An amount is in the units of `Run.codes`. `mechanisms` are
+        scaled by number. With `positions`, only those tokens of each sequence are edited, counted from 0.
+        """
+        with ExitStack() as held:
+            with torch_defaults():
+                source, fit = self._models, self._stored_fit()
+                index = self._index_of(step, fit)
+                mask = fit.mask(source.steps[index])
+                factors = list((scale or {}).items())
+                for mechanism, factor in (mechanisms or {}).items():
+                    factors += [(edge, factor) for edge in self._open().edges_of(mechanism, source.steps[index])]
+                steering = Steering(source.layout, mask, factors, add or {}, positions)
+                decoders, hooked = self._decoders(fit, index, self._tasks), held.enter_context(source.hooked(index))
+            held.enter_context(in_two_passes(hooked.model, partial(steering.hooks, hooked, decoders, source.tokenizer)))
+            yield hooked.model
+
+    @property
+    def tokenizer(self) -> Any:
+        """This is the series' tokenizer."""
+        return self._models.tokenizer
+
+    @torch_defaults()
+    def export_sae(self, component: str, out: Path | str, step: int | None = None) -> dict[str, float]:
+        """Write a component, by default of the last checkpoint, as a new SAELens folder. Return its fidelity."""
+        source, fit = self._models, self._stored_fit()
+        return write_sae(source, fit, self._index_of(step, fit), component, Path(out), self.config.seed)
+
+    @torch_defaults()
+    def export_delphi(self, out: Path | str) -> None:
+        """Write the features' activations on the probe into a new folder, in the format of delphi's cache."""
+        tokenizer = self.tokenizer
+        write_delphi(self._stored_fit().code.token_latents, tokenizer, Path(out))
 
     def indirect_effects(
         self, task: Any, steps: Sequence[int] | None = None, method: Method = "integrated", to: Baseline | None = None

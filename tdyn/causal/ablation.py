@@ -5,9 +5,9 @@ v is the feature's decoder in that component. Ablating the edge takes (â_k − 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from crosscoders import Layout
 from crosscoders.data import ActivationStats, find_sinks
 from crosscoders.dictionary import Readout
-from crosscoders.tensors import reciprocal
-from tdyn.causal.metrics import Examples
 from tdyn.causal.significance import Estimate, estimate
+from tdyn.causal.tasks.metrics import Examples
 from tdyn.config.tasks import Baseline
 from tdyn.model.hooked import Feedback, HookedCheckpoint, StreamEdits, StreamPosition
 
@@ -30,6 +30,8 @@ Edge = tuple[int, int]
 
 _FIRING_SHARE = 0.5
 """A feature fires where â reaches this share of its usual value. A lower one would count the readout's noise."""
+_NEGLIGIBLE = 1e-18
+"""A square norm is at least this when it divides, so that the quotient and its gradient stay finite."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,13 @@ class CheckpointDecoders:
     """It gives â from (limited writes − mean) · inverse_scale."""
     stats: ActivationStats | None = None
     """They limit outlying writes as the fit did. Where they have no limit, the fit left attention sinks out."""
+
+    def limit(self, writes: Float[Tensor, "token width"], layout: Layout) -> Float[Tensor, "token width"]:
+        return self.stats.limit(writes.clone(), layout) if self.stats else writes
+
+    def read_code(self, limited: Float[Tensor, "*token width"]) -> Float[Tensor, "*token feature"]:
+        scaled = rearrange((limited - self.mean) * self.inverse_scale, "... width -> (...) width")
+        return self.readout(scaled).unflatten(0, limited.shape[:-1])
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,6 @@ Edit = Mapping[int, Removal]
 class _Reading(NamedTuple):
     writes: Float[Tensor, "row position width"]
     limited: Float[Tensor, "row position width"]
-    code: Float[Tensor, "row position feature"]
     editable: Bool[Tensor, "row position 1"]
 
 
@@ -78,10 +86,6 @@ class AblationRunner:
 
     deviation: Float[Tensor, "row position width"]
     """The writes less their baseline are what ablating whole components takes away."""
-    code: Float[Tensor, "feature row position"]
-    """This is â less its baseline. Like `deviation`, it is zero on tokens that may not be edited."""
-    steady: Bool[np.ndarray, " feature"]
-    """A steady feature varies so little on this text that setting it to its mean leaves most of it in place."""
 
     def __init__(
         self, hooked: HookedCheckpoint, dictionary: CheckpointDecoders, examples: Examples, to: Baseline = "mean"
@@ -89,49 +93,67 @@ class AblationRunner:
         self.hooked = hooked
         self.dictionary = dictionary
         self.examples = examples
+        self._to = to
         rows = torch.arange(len(examples.ids))
-        self._batches = rows.split(hooked.batch_rows(examples.ids))
+        self.batches = rows.split(hooked.batch_rows(examples.ids))
         self.gradient_batches = rows.split(hooked.gradient_rows(examples.ids))
-        self._writes, self._limited, self._raw_code, self._editable = self._read(examples.ids)
-        self._subtract_baseline(to)
+        self.writes, self._limited, self._editable = self._read(examples.ids)
+        if to == "counterfactual":
+            assert examples.counterfactual is not None
+            baseline, self._counterfactual, also_editable = self._read(examples.counterfactual)
+            self._editable = self._editable & also_editable
+        else:
+            baseline = self._mean(self._limited) if to == "mean" else dictionary.mean * (to == "probe_mean")
+        self.deviation = (self.writes - baseline) * self._editable
         self._streams = hooked.streams(examples.ids)
-        self._unedited = example_losses(hooked, examples)
-        self.loss = self.estimate(self._unedited)
 
     def _read(self, ids: Int[Tensor, "row position"]) -> _Reading:
-        layout = self.hooked.layout
+        layout, stats = self.hooked.layout, self.dictionary.stats
         writes = self.hooked.read(ids)
         usable = self.examples.editable.flatten().to(writes.device)
-        stats, limited = self.dictionary.stats, writes
-        if stats and stats.usual_norm is not None:
-            limited = stats.limit(writes.clone(), layout)
-        elif usable.any():
+        if (not stats or stats.usual_norm is None) and usable.any():
             usable = usable & ~find_sinks(layout.energy(writes), layout, usable)
-        code = self.dictionary.readout((limited - self.dictionary.mean) * self.dictionary.inverse_scale)
         by_row = partial(rearrange, pattern="(row position) column -> row position column", row=len(ids))
-        return _Reading(by_row(writes), by_row(limited), by_row(code), by_row(usable[:, None]))
+        return _Reading(by_row(writes), by_row(self.dictionary.limit(writes, layout)), by_row(usable[:, None]))
 
-    def _subtract_baseline(self, to: Baseline) -> None:
-        """Set `deviation`, `code` and `steady`."""
-        if to == "counterfactual":
-            assert self.examples.counterfactual is not None
-            write_baseline, _, code_baseline, also_editable = self._read(self.examples.counterfactual)
-            self._editable = self._editable & also_editable
-        elif to == "mean":
-            weights = self._editable.flatten() / self._editable.sum().clamp_min(1)
-            write_baseline = weights @ rearrange(self._limited, "row position width -> (row position) width")
-            code_baseline = weights @ rearrange(self._raw_code, "row position feature -> (row position) feature")
-        else:
-            kept = to == "probe_mean"  # the other choice is zero
-            write_baseline = self.dictionary.mean * kept
-            code_baseline = self.dictionary.readout.mean * kept
-        self.deviation = (self._writes - write_baseline) * self._editable
-        by_feature = "row position feature -> feature row position"
-        self.code = rearrange((self._raw_code - code_baseline) * self._editable, by_feature).contiguous()
-        self.steady = np.zeros(len(self.code), bool)
-        if to == "mean":
-            variance = rearrange(self.code.square(), "feature row position -> feature (row position)") @ weights
-            self.steady = (code_baseline.square() > variance).cpu().numpy()
+    def _mean(self, values: Float[Tensor, "row position column"]) -> Float[Tensor, " column"]:
+        """Average over the editable tokens."""
+        weights = self._editable.flatten() / self._editable.sum().clamp_min(1)
+        return weights @ rearrange(values, "row position column -> (row position) column")
+
+    @cached_property
+    def _raw_code(self) -> Float[Tensor, "row position feature"]:
+        return self.dictionary.read_code(self._limited)
+
+    @cached_property
+    def _code_baseline(self) -> Float[Tensor, "*token feature"]:
+        if self._to == "counterfactual":
+            return self.dictionary.read_code(self._counterfactual)
+        if self._to == "mean":
+            return self._mean(self._raw_code)
+        return self.dictionary.readout.mean * (self._to == "probe_mean")
+
+    @cached_property
+    def code(self) -> Float[Tensor, "feature row position"]:
+        """This is â less its baseline. Like `deviation`, it is zero on tokens that may not be edited."""
+        centred = (self._raw_code - self._code_baseline) * self._editable
+        return rearrange(centred, "row position feature -> feature row position").contiguous()
+
+    @cached_property
+    def steady(self) -> Bool[np.ndarray, " feature"]:
+        """A steady feature varies so little on this text that setting it to its mean leaves most of it in place."""
+        if self._to != "mean":
+            return np.zeros(len(self.code), bool)
+        variance = self._mean((self._raw_code - self._code_baseline).square())
+        return (self._code_baseline.square() > variance).cpu().numpy()
+
+    @cached_property
+    def _unedited(self) -> Float[np.ndarray, " example"]:
+        return example_losses(self.hooked, self.examples)
+
+    @cached_property
+    def loss(self) -> Estimate:
+        return self.estimate(self._unedited)
 
     @cached_property
     def fires(self) -> Bool[np.ndarray, "feature example"]:
@@ -144,22 +166,29 @@ class AblationRunner:
     def estimate(self, changes: Float[np.ndarray, "*batch example"]) -> Estimate:
         return estimate(changes, self.examples.sizes)
 
-    def edges(self, edges: Iterable[Edge], generator: torch.Generator | None = None) -> Edit:
-        """Make the edit that ablates these edges together.
+    def edges(
+        self,
+        edges: Iterable[Edge],
+        generator: torch.Generator | None = None,
+        shares: Float[Tensor, " edge"] | None = None,
+    ) -> Edit:
+        """Make the edit that ablates these edges together, each in full or by its one of the `shares`.
 
         With a generator it is a control, in which each example has random directions of the same lengths as the v.
         """
         by_component = defaultdict(list)
-        for component, feature in edges:
-            by_component[int(component)].append(int(feature))
+        for index, (component, feature) in enumerate(edges):
+            by_component[int(component)].append((index, int(feature)))
         edit = {}
-        for component, features in by_component.items():
+        for component, members in by_component.items():
+            indices, features = torch.tensor(members).T
             decoders = self.dictionary.decoders[features, self.hooked.layout.columns[component]]
-            directions = repeat(decoders, "edge coordinate -> row edge coordinate", row=len(self.examples.ids))
+            decoders = decoders if shares is None else decoders * shares[indices, None]
+            directions = decoders[None]
             if generator is not None:
                 random = normalize(torch.randn(len(self.examples.sizes), *decoders.shape, generator=generator), dim=2)
                 directions = random[self.examples.owners].to(decoders) * directions.norm(dim=2, p=2, keepdim=True)
-            edit[component] = Removal(partial(self._written, torch.tensor(features), directions), whole=False)
+            edit[component] = Removal(partial(self._written, features, directions), whole=False)
         return edit
 
     def _written(
@@ -169,7 +198,7 @@ class AblationRunner:
         rows: Int[Tensor, " row"],
     ) -> Float[Tensor, "row position coordinate"]:
         code = rearrange(self.code[features[:, None], rows], "edge row position -> row position edge")
-        return code @ directions[rows]
+        return code @ (directions[0] if len(directions) == 1 else directions[rows])
 
     def components(self, components: Iterable[int], amounts: Float[Tensor, "row position width"] | None = None) -> Edit:
         """Make the edit that takes `amounts` out of these components. By default it sets them to their baseline."""
@@ -193,9 +222,12 @@ class AblationRunner:
         """Make each edit alone, and give the rise in each example's loss."""
         losses = torch.zeros(len(edits), len(self.examples.ids), dtype=torch.float64)
         for group in self._groups(edits):
-            for rows in self._batches:
-                group_losses = self._losses([edits[index] for index in group], rows)
+            for rows in self.batches:
+                group_losses = self.losses_under([edits[index] for index in group], rows)
                 losses[torch.tensor(group)[:, None], rows] = group_losses.cpu()
+        return self.rises(losses)
+
+    def rises(self, losses: Float[Tensor, "edit row"]) -> Float[np.ndarray, "edit example"]:
         return self.examples.by_example(losses) - self._unedited
 
     def _groups(self, edits: Sequence[Edit]) -> Iterator[list[int]]:
@@ -211,16 +243,14 @@ class AblationRunner:
         for indices in by_point.values():
             yield from (indices[start : start + copies] for start in range(0, len(indices), copies))
 
-    def _losses(self, group: list[Edit], rows: Int[Tensor, " row"]) -> Float[Tensor, "edit row"]:
+    def losses_under(self, group: list[Edit], rows: Int[Tensor, " row"]) -> Float[Tensor, "edit row"]:
         """Run one batch that has a copy of the rows for each edit of the group."""
         stacked = repeat(rows, "row -> (edit row)", edit=len(group))
-        changes = [self._stream_edits(edit, rows) for edit in group]
+        changes = [self.stream_edits(edit, rows) for edit in group]
         added = {point: torch.cat([change.added[point] for change in changes]) for point in changes[0].added}
         # Only an edit at several points has feedback, and that is alone in its group.
-        edits = StreamEdits(added, changes[0].feedback, partial(self._stream_after, stacked))
-        metric = self.examples.metric
-        runs = self.hooked.logit_runs(self.examples.ids[stacked], metric.scored[stacked], edits)
-        return rearrange(metric.of_runs(runs, stacked), "(edit row) -> edit row", edit=len(group))
+        losses = self._losses(stacked, StreamEdits(added, changes[0].feedback))
+        return rearrange(losses, "(edit row) -> edit row", edit=len(group))
 
     def _stream_position(self, component: int) -> StreamPosition:
         return self.hooked.stream_positions[self.hooked.layout.names[component]]
@@ -228,37 +258,22 @@ class AblationRunner:
     def _stream_after(self, rows: Int[Tensor, " row"], layer: int) -> Float[Tensor, "row position d_model"]:
         return self._streams[layer][rows]
 
-    def _stream_edits(self, edit: Edit, rows: Int[Tensor, " row"]) -> StreamEdits:
-        """Work out what to add to the stream, and how later components are to allow for the earlier removals."""
-        added: dict[StreamPosition, Tensor] = {}
-        feedback: dict[str, Feedback] = {}
-        first = min(map(self._stream_position, edit), default=None)
-        for component, removal in edit.items():
-            name = self.hooked.layout.names[component]
-            point = self._stream_position(component)
-            amount = removal.amount(rows)
-            change = amount @ -self.hooked.bases[name]
-            added[point] = change.add_(added[point]) if point in added else change
-            if point != first:
-                feedback[name] = partial(self._restore, component, None if removal.whole else amount, rows)
-        return StreamEdits(added, feedback)
+    def stream_edits(self, edit: Edit, rows: Int[Tensor, " row"]) -> StreamEdits:
+        amounts = {component: removal.amount(rows) for component, removal in edit.items()}
+        whole = [component for component, removal in edit.items() if removal.whole]
+        return stream_edits(self.hooked, amounts, whole, cache(lambda: (self.writes[rows], self._editable[rows])))
 
-    def _restore(
-        self,
-        component: int,
-        amount: Float[Tensor, "row position coordinate"] | None,
-        rows: Int[Tensor, " row"],
-        write: Float[Tensor, "row position coordinate"],
-    ) -> Float[Tensor, "row position coordinate"]:
-        """Give back as much of `amount` as earlier edits have taken out of this write, so that it does not go twice.
+    def losses_with(
+        self, rows: Int[Tensor, " row"], added: Mapping[StreamPosition, Float[Tensor, "row position d_model"]]
+    ) -> Float[Tensor, " row"]:
+        """Give these rows' losses, with tensors added to the stream."""
+        return self._losses(rows, StreamEdits(added))
 
-        Without an amount, all that they changed is given back.
-        """
-        gone = (self._writes[rows, :, self.hooked.layout.columns[component]] - write) * self._editable[rows]
-        if amount is None:
-            return gone
-        share = torch.linalg.vecdot(gone, amount) * reciprocal(amount.square().sum(2))
-        return share.clamp(0, 1)[..., None] * amount
+    def _losses(self, rows: Int[Tensor, " row"], edits: StreamEdits) -> Float[Tensor, " row"]:
+        metric, edits = self.examples.metric, replace(edits, stream_after=partial(self._stream_after, rows))
+        if torch.is_grad_enabled():
+            return metric(self.hooked.logits(self.examples.ids[rows], metric.scored[rows], edits), rows)
+        return metric.of_runs(self.hooked.logit_runs(self.examples.ids[rows], metric.scored[rows], edits), rows)
 
     def logits(
         self, rows: Int[Tensor, " row"], added: Mapping[StreamPosition, Float[Tensor, "row position d_model"]]
@@ -266,6 +281,41 @@ class AblationRunner:
         """Give the logits at these rows' scored positions, with tensors added to the stream."""
         edits = StreamEdits(added, stream_after=partial(self._stream_after, rows))
         return self.hooked.logits(self.examples.ids[rows], self.examples.metric.scored[rows], edits)
+
+
+def stream_edits(
+    hooked: HookedCheckpoint,
+    amounts: Mapping[int, Float[Tensor, "row position _coordinate"]],
+    whole: Collection[int],
+    unedited: Callable[[], tuple[Float[Tensor, "row position width"], Bool[Tensor, "row position 1"]]],
+) -> StreamEdits:
+    """Work out what to add to the stream to take these amounts out, and how later components allow for earlier ones.
+
+    A later component gets back as much of its amount as earlier edits have taken out of its write, so that nothing
+    goes twice. One that is to go `whole` gets back all that they changed. `unedited` gives the writes with no edit, and
+    the tokens that may be edited.
+    """
+
+    def restore(
+        component: int, write: Float[Tensor, "row position coordinate"]
+    ) -> Float[Tensor, "row position coordinate"]:
+        (writes, editable), amount = unedited(), amounts[component]
+        gone = (writes[..., hooked.layout.columns[component]] - write) * editable
+        if component in whole:
+            return gone
+        share = torch.linalg.vecdot(gone, amount) / amount.square().sum(2).clamp_min(_NEGLIGIBLE)
+        return share.clamp(0, 1)[..., None] * amount
+
+    added: dict[StreamPosition, Tensor] = {}
+    feedback: dict[str, Feedback] = {}
+    names = {component: hooked.layout.names[component] for component in amounts}
+    first = min((hooked.stream_positions[name] for name in names.values()), default=None)
+    for component, name in names.items():
+        point, change = hooked.stream_positions[name], amounts[component] @ -hooked.bases[name]
+        added[point] = change.add_(added[point]) if point in added else change
+        if point != first:
+            feedback[name] = partial(restore, component)
+    return StreamEdits(added, feedback)
 
 
 @torch.no_grad()

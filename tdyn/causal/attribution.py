@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tdyn.causal.ablation import AblationRunner
-from tdyn.causal.metrics import LogProbabilities, random_signs
+from tdyn.causal.tasks.metrics import LogProbabilities, random_signs
 from tdyn.model.hooked import StreamPosition
 
 _FISHER_SAMPLES = 8
@@ -151,10 +151,10 @@ def indirect_effects(runner: AblationRunner, integrated: bool) -> Float[np.ndarr
     """
     hooked, mask = runner.hooked, runner.dictionary.mask
     written = runner.reconstruction()
-    effects = np.zeros(mask.shape)
+    effects, points = np.zeros(mask.shape), hooked.stream_positions.values()
     for rows in runner.gradient_batches:
         nothing = written.new_zeros(len(rows), written.shape[1], hooked.d_model)
-        plain = {} if integrated else _gradients(runner, rows, dict.fromkeys(hooked.stream_positions.values(), nothing))
+        plain = {} if integrated else stream_gradients(runner, rows, dict.fromkeys(points, nothing))
         for component, (name, columns) in enumerate(zip(hooked.layout.names, hooked.layout.columns, strict=True)):
             point, basis = hooked.stream_positions[name], hooked.bases[name]
             if integrated:
@@ -176,15 +176,16 @@ def _mean_gradient(
 ) -> Float[Tensor, "row position d_model"]:
     """Average the gradient, by the midpoint rule, along the path that takes `removed` out of the stream."""
     shares = ((step + 0.5) / _INTEGRATION_STEPS for step in range(_INTEGRATION_STEPS))
-    return torch.stack([_gradients(runner, rows, {point: -share * removed})[point] for share in shares]).mean(0)
+    return torch.stack([stream_gradients(runner, rows, {point: -share * removed})[point] for share in shares]).mean(0)
 
 
 @torch.enable_grad()
-def _gradients(
+def stream_gradients(
     runner: AblationRunner,
     rows: Int[Tensor, " row"],
     added: dict[StreamPosition, Float[Tensor, "row position d_model"]],
 ) -> dict[StreamPosition, Float[Tensor, "row position d_model"]]:
+    """Give the gradient of these rows' loss at each point, with the given changes added there."""
     inputs = {point: change.clone().requires_grad_() for point, change in added.items()}
     total = runner.examples.metric(runner.logits(rows, inputs), rows).sum()
     return dict(zip(inputs, torch.autograd.grad(total, list(inputs.values())), strict=True))

@@ -8,8 +8,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from crosscoders.data import is_training
-from tdyn.causal.metrics import next_token_loss
-from tdyn.causal.tasks import default_domains
+from tdyn.causal.tasks.metrics import next_token_loss
+from tdyn.causal.tasks.task import default_domains
 from tdyn.inputs.probe.encoding import is_usable
 from tdyn.model.activations import ModelActivations
 from tdyn.model.hooked import HookedCheckpoint, StreamEdits

@@ -12,7 +12,7 @@ from torch import Tensor
 from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, Edge, example_losses
 from tdyn.causal.attribution import Screen, screen
 from tdyn.causal.significance import Estimate, allow_for_unseen, is_idle, is_rare, is_removable, unseen_effect
-from tdyn.causal.tasks import Task
+from tdyn.causal.tasks.task import Task
 from tdyn.causal.two_stage_test import COLUMNS, TwoStageTest
 from tdyn.config.schema import InterveneConfig
 from tdyn.model.hooked import HookedCheckpoint

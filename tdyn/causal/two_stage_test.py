@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from tdyn.causal.ablation import AblationRunner, Edge
 from tdyn.causal.significance import allow_for_unseen, estimate, is_rare
-from tdyn.causal.tasks import Task
+from tdyn.causal.tasks.task import Task
 
 COLUMNS = ["effect", "low", "high", "p_value", "rare"]
 _FIRST_LOOK_SHARE = 0.25

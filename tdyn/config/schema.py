@@ -154,6 +154,30 @@ class InterveneConfig(Section):
     """This is the least effect that matters, in nats per token."""
 
 
+class LinksConfig(Section):
+    count: NonNegativeInt = 2
+    """This many links between heads, and as many others, are patched for each task and checkpoint. 0 seeks none."""
+
+
+class LearningCoefficientsConfig(Section):
+    """The sampler's defaults are those of Wang et al., arXiv 2410.02984."""
+
+    heads: Annotated[list[str], BeforeValidator(_text_as_list)] = Field(default=[])
+    """With none, nothing is sampled."""
+    domains: Annotated[list[str], BeforeValidator(_text_as_list)] = Field(default=[])
+    """The loss on each is taken in turn, or by default that on the whole probe."""
+    steps: list[NonNegativeInt] | None = None
+    """The default is every checkpoint."""
+    chains: Annotated[int, Field(ge=2)] = 4
+    draws: PositiveInt = 100
+    burn_in: NonNegativeInt = 100
+    batch: PositiveInt = 8
+    """It is in sequences."""
+    step_size: PositiveFloat = 1e-3
+    n_beta: PositiveFloat = 30
+    localization: NonNegativeFloat = 200
+
+
 class PlanConfig(Section):
     """A plan says what changes after the cutoff. All else goes on as `exposure` says."""
 
@@ -248,6 +272,8 @@ class Config(Section):
     """By default each domain's loss is a task."""
     lineage: LineageConfig = LineageConfig()
     intervene: InterveneConfig = InterveneConfig()
+    links: LinksConfig = LinksConfig()
+    learning_coefficients: LearningCoefficientsConfig = LearningCoefficientsConfig()
     forecast: ForecastConfig = ForecastConfig()
     backtest: BacktestConfig = BacktestConfig()
     pilots: list[ConfigPath] = Field(default=[])
@@ -275,6 +301,8 @@ class Config(Section):
                 raise ValueError("`series` and `probe` are required, or else `activations`")
         elif self.series or self.probe or self.tasks or self.tokenizer or self.components != ComponentsConfig():
             raise ValueError("`activations` has no model: leave out series, probe, tokenizer, components and tasks")
+        elif self.learning_coefficients.heads:
+            raise ValueError("`activations` has no weights to sample: leave out learning_coefficients")
         elif self.view_columns:
             raise ValueError("`activations` has no probe to take a view's column from: give a function")
         if not (self.components.heads or self.components.mlp or self.components.residual):

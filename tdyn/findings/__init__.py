@@ -2,6 +2,7 @@
 
 from tdyn.findings.arrivals import describe_arrivals
 from tdyn.findings.changes import describe_changes, describe_phrases
+from tdyn.findings.circuits import describe_coefficients, describe_handovers, describe_links
 from tdyn.findings.finding import Finding
 from tdyn.findings.forecasts import describe_forecasts
 from tdyn.findings.lineage import describe_lineage
@@ -21,9 +22,12 @@ def linked_findings(run: Run) -> list[Finding]:
     parts = [
         (names.LABELS, describe_phrases),
         (names.MECHANISMS, describe_mechanisms),
+        (names.LINKS, describe_links),
         (names.LABELS, describe_changes),
         ("intervene", describe_heads),
         ("intervene", describe_missed),
+        ("intervene", describe_handovers),
+        (names.LEARNING_COEFFICIENTS, describe_coefficients),
         ("fit", describe_arrivals),
         ("lineage", describe_lineage),
         ("intervene", describe_use),

@@ -13,7 +13,8 @@ _PHRASES, _CHANGES, _NUMBERS = 3, 3, 6
 
 
 def describe_phrases(run: Run) -> list[Finding]:
-    findings = []
+    """They lead unless heads with a known job form too: a model that is learning those learns many phrases."""
+    findings, leads = [], not (run.has(names.MECHANISMS) and lasting(run.mechanisms)["attends"].any())
     for phrase in run.phrases[run.phrases["learned"]][:_PHRASES].itertuples():
         numbers = ", ".join(map(str, phrase.features[:_NUMBERS])) + (", …" if phrase.features[_NUMBERS:] else "")
         text = (
@@ -21,7 +22,7 @@ def describe_phrases(run: Run) -> list[Finding]:
             f"first token, the surprisal of the rest falls from {phrase.surprisal_before:.1f} to "
             f"{phrase.surprisal_after:.1f} nats. It has {counted(len(phrase.features), 'feature')}: {numbers}."
         )
-        findings.append(Finding.shown_in("features", text, feature=phrase.features[0]).leads())
+        findings.append(Finding.shown_in("features", text, feature=phrase.features[0]).leads(leads))
     return findings
 
 

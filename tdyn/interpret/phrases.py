@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from crosscoders.tensors import cut_spans
-from tdyn.causal.metrics import LogProbabilities
+from tdyn.causal.tasks.metrics import LogProbabilities
 from tdyn.inputs.probe.encoding import PADDING
 from tdyn.interpret.views import Views
 from tdyn.model.hooked import HookedCheckpoint

@@ -5,11 +5,11 @@ stream. Its basis, which has orthonormal rows, takes them back to the stream.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import compress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from einops import einsum, rearrange, repeat
@@ -20,8 +20,10 @@ from torch.utils.hooks import RemovableHandle
 
 from crosscoders import InputError, Layout
 from tdyn.config.schema import ComponentsConfig
-from tdyn.model.architecture import HookOutput, Writer, find_layers
-from tdyn.model.attention import AttentionRecorder
+from tdyn.model.hooks.architecture import HookOutput, Writer, find_layers
+from tdyn.model.hooks.attention import AttentionRecorder
+from tdyn.model.hooks.replay import BlockCall, Finished, label_columns, replaced
+from tdyn.model.hooks.taps import LayerTaps, Tap, fill, record
 
 _BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 """A larger batch has less overhead for each token, and takes more memory."""
@@ -66,59 +68,6 @@ class StreamEdits:
 _UNEDITED = StreamEdits()
 
 
-class _Finished(Exception):
-    """Ends a forward pass after the last layer that is read."""
-
-
-@dataclass(frozen=True)
-class _Tap:
-    """Components of one size that share a writer, such as a layer's heads."""
-
-    names: list[str]
-    writer: Writer
-    transform: Float[Tensor, "component input coordinate"] | None
-    """It takes the writer's inputs to coordinates, and is None where the writer's output is the coordinates."""
-    bases: Float[Tensor, "component coordinate d_model"]
-
-    @classmethod
-    def projected(cls, names: list[str], writer: Writer) -> Self:
-        """Give each component an equal run z of the writer's inputs, which reaches the stream as z W.
-
-        Its coordinates are z (W Wᵀ)^½, or z W itself where that takes no more numbers.
-        """
-        weights = rearrange(
-            writer.weights, "(component input) d_model -> component input d_model", component=len(names)
-        )
-        count, inputs, d_model = weights.shape
-        if inputs >= d_model:
-            identity = torch.eye(d_model).to(weights)
-            bases = repeat(identity, "coordinate d_model -> component coordinate d_model", component=count)
-            return cls(names, writer, weights, bases)
-        left, singular, right = torch.linalg.svd(weights.double(), full_matrices=False)
-        root = left * singular[:, None] @ left.mT
-        return cls(names, writer, root.float(), (left @ right).float())
-
-    @property
-    def width(self) -> int:
-        return self.bases.shape[0] * self.bases.shape[1]
-
-    def coordinates(self, written: HookOutput) -> Float[Tensor, "token component coordinate"]:
-        if self.transform is None:
-            return written.output[:, None]
-        inputs = rearrange(
-            written.inputs, "token (component input) -> component token input", component=len(self.names)
-        )
-        return rearrange(inputs @ self.transform, "component token coordinate -> token component coordinate")
-
-
-class _LayerTaps(NamedTuple):
-    """The fields are in the layout's order, and `StreamPosition.stage` indexes them."""
-
-    heads: _Tap
-    mlp: _Tap
-    residual: _Tap
-
-
 class HookedCheckpoint:
     """A model whose chosen components can be read and edited.
 
@@ -126,34 +75,34 @@ class HookedCheckpoint:
     """
 
     def __init__(self, model: Any, components: ComponentsConfig) -> None:
-        self._model = model
-        self._architecture = find_layers(model)
+        self.model = model
+        self.layers = find_layers(model)
         self.device = model.device
         self.vocabulary = len(model.get_input_embeddings().weight)
-        self.d_model = len(self._architecture[0].attention.gain)
-        depth = len(self._architecture)
-        self._layers = sorted(set(components.layers or range(depth)))
-        if self._layers[-1] >= depth:
-            raise InputError(f"components.layers names {self._layers[-1]}, but the layers are 0 to {depth - 1}")
-        self._layer_taps = {layer: self._taps_of(layer, components.mlp_groups) for layer in self._layers}
+        self.d_model = len(self.layers[0].attention.gain)
+        depth = len(self.layers)
+        self._chosen = sorted(set(components.layers or range(depth)))
+        if self._chosen[-1] >= depth:
+            raise InputError(f"components.layers names {self._chosen[-1]}, but the layers are 0 to {depth - 1}")
+        self._layer_taps = {layer: self._taps_of(layer, components.mlp_groups) for layer in self._chosen}
         self._splits_layers = components.heads or components.mlp
         wanted = components.heads, components.mlp, components.residual
         self._taps = [tap for taps in self._layer_taps.values() for tap in compress(taps, wanted)]
         self.bases = {name: basis for tap in self._taps for name, basis in zip(tap.names, tap.bases, strict=True)}
         self.layout = Layout.of({name: len(basis) for name, basis in self.bases.items()})
 
-    def _taps_of(self, layer: int, groups: int) -> _LayerTaps:
-        attention, mlp, whole, heads, _ = self._architecture[layer]
+    def _taps_of(self, layer: int, groups: int) -> LayerTaps:
+        attention, mlp, whole, heads, *_ = self.layers[layer]
         identity = torch.eye(self.d_model, device=self.device)[None]
-        channels = _Tap([f"L{layer}.MLP"], mlp, None, identity)
+        channels = Tap([f"L{layer}.MLP"], mlp, None, identity)
         if groups > 1:
             if mlp.projection is None:
                 raise InputError("components.mlp_groups needs a dense MLP, and this model has a mixture of experts")
             if len(mlp.weights) % groups:
                 raise InputError(f"components.mlp_groups ({groups}) must divide the MLP's {len(mlp.weights)} channels")
-            channels = _Tap.projected([f"L{layer}.MLP{group}" for group in range(groups)], mlp)
-        by_head = _Tap.projected([f"L{layer}.H{head}" for head in range(heads)], attention)
-        return _LayerTaps(by_head, channels, _Tap([f"L{layer}.RESID"], whole, None, identity))
+            channels = Tap.projected([f"L{layer}.MLP{group}" for group in range(groups)], mlp)
+        by_head = Tap.projected([f"L{layer}.H{head}" for head in range(heads)], attention)
+        return LayerTaps(by_head, channels, Tap([f"L{layer}.RESID"], whole, None, identity))
 
     @torch.no_grad()
     def verify(self) -> None:
@@ -161,24 +110,16 @@ class HookedCheckpoint:
         ids = torch.linspace(0, self.vocabulary - 1, _CHECK_TOKENS).long()[None]
         if self._splits_layers:
             self._verify_sums(ids)
-            self._verify_ablation(ids, self._layers[-1])
+            self._verify_ablation(ids, self._chosen[-1])
 
     def _verify_sums(self, ids: Int[Tensor, "1 position"]) -> None:
         """Up to a constant bias, a layer's heads and MLP must add up to its change in the stream."""
-        entering: dict[int, Tensor] = {}
-
-        def enter(layer: int, _: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
-            entering[layer] = (positional[0] if positional else named["hidden_states"])[0].clone()
-
-        with ExitStack() as hooks:
-            for layer in self._layers:
-                block = self._architecture[layer].whole.module
-                hooks.enter_context(block.register_forward_pre_hook(partial(enter, layer), with_kwargs=True))
-            seen = self._capture(ids, [tap for taps in self._layer_taps.values() for tap in taps])
+        calls = self.block_calls(ids)
+        seen = self._capture(ids, [tap for taps in self._layer_taps.values() for tap in taps])
         into_stream = "token component coordinate, component coordinate d_model -> token d_model"
         for layer, taps in self._layer_taps.items():
             heads, mlp, leaving = (einsum(seen[tap.names[0]], tap.bases, into_stream) for tap in taps)
-            change = leaving - entering[layer]
+            change = leaving - calls[layer].stream[0]
             rest = change - heads - mlp
             if not (rest - rest[-1]).norm() <= _TOLERANCE * (change.norm() + _STREAM_ALLOWANCE * leaving.norm()):
                 raise ValueError(f"in layer {layer} the heads and MLP do not add up to the residual stream")
@@ -205,7 +146,7 @@ class HookedCheckpoint:
 
     def operations(self, context: int) -> int:
         """Count the multiplications that `read` makes for each token."""
-        blocks = [layer.whole.module for layer in self._architecture[: self._layers[-1] + 1]]
+        blocks = [layer.whole.module for layer in self.layers[: self._chosen[-1] + 1]]
         return sum(context * self.d_model + sum(weights.numel() for weights in block.parameters()) for block in blocks)
 
     def batch_rows(self, ids: Int[Tensor, "sequence position"]) -> int:
@@ -222,45 +163,70 @@ class HookedCheckpoint:
     ) -> Float[Tensor, "*batch vocabulary"]:
         """The logits have the axes of what the LM head takes, which `_head_given` may change."""
         with ExitStack() as stack:
-            for writer, react in hooks:
-                stack.enter_context(writer.watched(react))
+            stack.enter_context(_watching(hooks))
             if torch.is_grad_enabled():
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the fused kernels have no second derivative
-            return self._model(ids.clamp_min(0).to(self.device), use_cache=False).logits
+            return self.model(ids.clamp_min(0).to(self.device), use_cache=False).logits
 
     @torch.no_grad()
     def _run_layers(self, ids: Int[Tensor, "sequence position"], hooks: Iterable[_Hook]) -> None:
         """Run no further than the last layer that has components."""
 
         def finish(_: HookOutput) -> None:
-            raise _Finished
+            raise Finished
 
-        with suppress(_Finished):
-            self._forward(ids, [*hooks, (self._architecture[self._layers[-1]].whole, finish)])
+        with suppress(Finished):
+            self._forward(ids, [*hooks, (self.layers[self._chosen[-1]].whole, finish)])
 
     def _capture(
-        self, ids: Int[Tensor, "sequence position"], taps: list[_Tap], edits: Iterable[_Hook] = ()
+        self, ids: Int[Tensor, "sequence position"], taps: list[Tap], edits: Iterable[_Hook] = ()
     ) -> dict[str, Float[Tensor, "token _component _coordinate"]]:
         """Give each tap's coordinates, under the name of its first component."""
         seen: dict[str, Tensor] = {}
-        self._run_layers(ids, [*((tap.writer, partial(_record, seen, tap)) for tap in taps), *edits])
+        self._run_layers(ids, [*((tap.writer, partial(record, seen, tap)) for tap in taps), *edits])
         return seen
 
     def read(self, ids: Int[Tensor, "sequence position"]) -> Float[Tensor, "token width"]:
         """Give every component's write, in its own coordinates."""
         writes = torch.empty(ids.numel(), self.layout.width, device=self.device)
-        widths = [tap.width for tap in self._taps]
         batches = ids.split(self.batch_rows(ids))
         for batch, rows in zip(batches, writes.split([batch.numel() for batch in batches]), strict=True):
-            taps = zip(self._taps, rows.split(widths, dim=1), strict=True)
-            self._run_layers(batch, [(tap.writer, partial(_fill, columns, tap)) for tap, columns in taps])
+            taps = zip(self._taps, rows.split([tap.width for tap in self._taps], dim=1), strict=True)
+            self._run_layers(batch, [(tap.writer, partial(fill, columns, tap)) for tap, columns in taps])
         return writes
+
+    def writes_in(self, run: Callable[[], Any]) -> Float[Tensor, "token width"]:
+        """Give what `read` does, for the one pass of the model that `run` makes."""
+        seen: dict[str, Tensor] = {}
+        with _watching((tap.writer, partial(record, seen, tap)) for tap in self._taps):
+            run()
+        return torch.cat([seen[tap.names[0]].flatten(1) for tap in self._taps], dim=1)
+
+    def block_calls(self, ids: Int[Tensor, "sequence position"]) -> dict[int, BlockCall]:
+        """Run one batch, and note how each layer that has components is called."""
+        calls = {}
+
+        def enter(layer: int, _: Any, positional: tuple[Any, ...], named: dict[str, Any]) -> None:
+            calls[layer] = BlockCall(positional, named)
+
+        with ExitStack() as hooks:
+            for layer in self._chosen:
+                block = self.layers[layer].whole.module
+                hooks.enter_context(block.register_forward_pre_hook(partial(enter, layer), with_kwargs=True))
+            self._run_layers(ids, [])
+        return calls
+
+    @cached_property
+    def qkv_columns(self) -> list[Int[Tensor, " _column"]]:
+        """See `label_columns`. All layers are alike in this."""
+        layer = self._chosen[0]
+        return label_columns(self.layers[layer], self.block_calls(torch.arange(_CHECK_TOKENS)[None])[layer])
 
     def attended(self, ids: Int[Tensor, "sequence position"]) -> dict[str, Integer[Tensor, " token"]]:
         """Say how many positions back each head attends most, from each token. See `AttentionRecorder`."""
-        layers = {layer: self._architecture[layer] for layer in self._layers if f"L{layer}.H0" in self.bases}
+        layers = {layer: self.layers[layer] for layer in self._chosen if f"L{layer}.H0" in self.bases}
         recorder = AttentionRecorder(layers, ids.shape[1])
-        with recorder.watching(self._model):
+        with recorder.watching(self.model):
             for batch in ids.split(min(self.batch_rows(ids), recorder.rows)) if recorder.rows else ():
                 self._run_layers(batch, [])
         return recorder.distances()
@@ -268,7 +234,7 @@ class HookedCheckpoint:
     @cached_property
     def stream_positions(self) -> dict[str, StreamPosition]:
         """Say where in the stream each component's write is edited."""
-        heads = {layer: self._position_of_heads(layer).stage for layer in self._layers}
+        heads = {layer: self._position_of_heads(layer).stage for layer in self._chosen}
         stages = {"mlp": _AFTER_MLP, "residual": _AFTER_LAYER}
         return {
             component.name: StreamPosition(component.layer, stages.get(component.kind, heads[component.layer]))
@@ -288,14 +254,14 @@ class HookedCheckpoint:
 
     def streams(self, ids: Int[Tensor, "sequence position"]) -> dict[int, Float[Tensor, "sequence position d_model"]]:
         """Give the stream after each layer from which an edited pass may resume."""
-        layers = {layer - before for layer in self._layers for before in (0, 1)} - {-1}
+        layers = {layer - before for layer in self._chosen for before in (0, 1)} - {-1}
         outputs: dict[int, list[Tensor]] = {layer: [] for layer in layers}
 
         def keep(layer: int, written: HookOutput) -> None:
             outputs[layer].append(written.output.clone())
 
         for batch in ids.split(self.batch_rows(ids)):
-            self._run_layers(batch, [(self._architecture[layer].whole, partial(keep, layer)) for layer in layers])
+            self._run_layers(batch, [(self.layers[layer].whole, partial(keep, layer)) for layer in layers])
         unflatten = "(sequence position) d_model -> sequence position d_model"
         return {layer: rearrange(torch.cat(outputs[layer]), unflatten, sequence=len(ids)) for layer in layers}
 
@@ -331,14 +297,24 @@ class HookedCheckpoint:
 
     def _head_given(self, choose: _ChooseStates) -> RemovableHandle:
         """In a `with` block, the LM head takes the states that `choose` makes of its input, as one sequence."""
-        return self._model.get_output_embeddings().register_forward_pre_hook(lambda _, given: choose(given[0])[None])
+        return self.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: choose(given[0])[None])
 
     def _edited(
         self, ids: Int[Tensor, "sequence position"], choose: _ChooseStates, edits: StreamEdits
     ) -> Float[Tensor, "token vocabulary"]:
         """Make the edits, and give the logits of the final states that `choose` picks."""
-        added, feedback = dict(edits.added), edits.feedback
-        reactive = {self.stream_positions[name] for name in feedback}
+        added, reactive = dict(edits.added), {self.stream_positions[name] for name in edits.feedback}
+        with ExitStack() as stack:
+            if edits.stream_after and added and (skipped := _layers_to_skip(set(added), reactive)):
+                early = [added.pop(point) for point in list(added) if point.layer < skipped]
+                stack.enter_context(self._skipping(skipped, sum(early, edits.stream_after(skipped - 1))))
+            stack.enter_context(self.editing(StreamEdits(added, edits.feedback), len(ids)))
+            stack.enter_context(self._head_given(choose))
+            return self._forward(ids, [])[0]
+
+    def editing(self, edits: StreamEdits, sequences: int) -> AbstractContextManager[None]:
+        """In a `with` block, a pass of this many sequences through all the layers has these edits."""
+        added, feedback = edits.added, edits.feedback
         taps = [tap for tap in self._taps if not feedback.keys().isdisjoint(tap.names)]
         seen: dict[str, Tensor] = {}
 
@@ -347,19 +323,16 @@ class HookedCheckpoint:
             for tap in taps:
                 if self.stream_positions[tap.names[0]] == point:
                     by_component = "(sequence position) component coordinate -> component sequence position coordinate"
-                    writes = zip(tap.names, rearrange(seen[tap.names[0]], by_component, sequence=len(ids)), strict=True)
+                    writes = zip(
+                        tap.names, rearrange(seen[tap.names[0]], by_component, sequence=sequences), strict=True
+                    )
                     changes += [feedback[name](write) @ self.bases[name] for name, write in writes if name in feedback]
             return sum(changes[1:], changes[0])
 
-        with ExitStack() as stack:
-            if edits.stream_after and added and (skipped := _layers_to_skip(set(added), reactive)):
-                early = [added.pop(point) for point in list(added) if point.layer < skipped]
-                stack.enter_context(self._skipping(skipped, sum(early, edits.stream_after(skipped - 1))))
-            hooks: list[_Hook] = [(tap.writer, partial(_record, seen, tap)) for tap in taps]
-            for point in added.keys() | reactive:
-                hooks.append((self._layer_taps[point.layer][point.stage].writer, partial(change_at, point)))
-            stack.enter_context(self._head_given(choose))
-            return self._forward(ids, hooks)[0]
+        hooks: list[_Hook] = [(tap.writer, partial(record, seen, tap)) for tap in taps]
+        for point in added.keys() | {self.stream_positions[name] for name in feedback}:
+            hooks.append((self._layer_taps[point.layer][point.stage].writer, partial(change_at, point)))
+        return _watching(hooks)
 
     def unembed(self, stream: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocabulary"]:
         """Take states of the stream after the last layer through the final norm and the LM head."""
@@ -368,33 +341,37 @@ class HookedCheckpoint:
     @torch.no_grad()
     def _run_head(self, stream: Float[Tensor, "row d_model"]) -> Float[Tensor, "token vocabulary"]:
         """There is a token for each row, unless `_head_given` supplies other states."""
-        with self._skipping(len(self._architecture), stream[:, None].to(self.device)):
+        with self._skipping(len(self.layers), stream[:, None].to(self.device)):
             logits = self._forward(torch.zeros(len(stream), 1, dtype=torch.long), [])
         return rearrange(logits, "sequence position vocabulary -> (sequence position) vocabulary")
 
     @contextmanager
     def _skipping(self, layers: int, stream: Float[Tensor, "sequence position d_model"]) -> Iterator[None]:
         """In a `with` block, this many of the first layers do no work, and return `stream`."""
-        blocks = [layer.whole.module for layer in self._architecture[:layers]]
         output = (stream, None) if self._blocks_give_tuples else stream
-        for block in blocks:
-            block.__dict__["forward"] = lambda *_, **__: output
-        try:
+        with ExitStack() as stack:
+            for layer in self.layers[:layers]:
+                stack.enter_context(replaced(layer.whole.module, lambda *_, **__: output))
             yield
-        finally:
-            for block in blocks:
-                del block.__dict__["forward"]
 
     @cached_property
     def _blocks_give_tuples(self) -> bool:
         outputs = []
-        with self._architecture[0].whole.module.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
+        with self.layers[0].whole.module.register_forward_hook(lambda _, inputs, output: outputs.append(output)):
             self._run_layers(torch.arange(_CHECK_TOKENS)[None], [])
         return not isinstance(outputs[0], Tensor)
 
     def release(self) -> None:
         """Free the weights, even if something still refers to this object."""
-        del self._model, self._architecture, self._layer_taps, self._taps
+        del self.model, self.layers, self._layer_taps, self._taps
+
+
+@contextmanager
+def _watching(hooks: Iterable[_Hook]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for writer, react in hooks:
+            stack.enter_context(writer.watched(react))
+        yield
 
 
 def _layers_to_skip(added: set[StreamPosition], reactive: set[StreamPosition]) -> int:
@@ -402,13 +379,3 @@ def _layers_to_skip(added: set[StreamPosition], reactive: set[StreamPosition]) -
     first = min(added | reactive)
     spared = first.stage != _AFTER_ATTENTION and all(point.layer > first.layer for point in reactive)
     return first.layer + spared
-
-
-def _record(seen: dict[str, Float[Tensor, "token _component _coordinate"]], tap: _Tap, written: HookOutput) -> None:
-    seen[tap.names[0]] = tap.coordinates(written).clone()
-
-
-def _fill(columns: Float[Tensor, "token column"], tap: _Tap, written: HookOutput) -> None:
-    # Splitting an axis always gives a view, so this writes into `columns`.
-    target = rearrange(columns, "token (component coordinate) -> token component coordinate", component=len(tap.names))
-    target.copy_(tap.coordinates(written))

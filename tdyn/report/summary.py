@@ -43,6 +43,11 @@ def summarise(run: Run) -> dict[str, Any]:
         summary["audit"] = run.audit.to_dict("records")
         final = run.losses.drop_duplicates("task", keep="last").dropna(subset="recovered")
         summary["loss_recovered"] = final.set_index("task")["recovered"].to_dict()
+        summary["handovers"] = json_records(run.handovers)
+    if run.has(names.LINKS):
+        summary["links"] = json_records(run.link_onsets)
+    if run.has(names.LEARNING_COEFFICIENTS):
+        summary["learning_coefficients"] = json_records(run.learning_coefficients)
     if run.has("forecast"):
         summary |= {"forecast": run.forecast.attrs, "plans": json_records(run.plan_comparison)}
     if len(run.outcomes):

@@ -166,6 +166,11 @@ def _tables(run: Run, summary: dict[str, Any]) -> Iterator[tuple[str, pd.DataFra
         yield "phrases", run.phrases
     if run.has(names.MECHANISMS):
         yield "mechanisms", run.mechanisms
+    if run.has(names.LINKS):
+        yield "link_onsets", run.link_onsets
+        yield "links", run.links[run.links["method"] == "exact"].sort_values("effect", ascending=False)
+    if run.has(names.LEARNING_COEFFICIENTS):
+        yield "learning_coefficients", run.learning_coefficients
     if run.has(names.MECHANISM_EFFECTS):
         yield "mechanism_effects", run.mechanism_effects.sort_values("effect", ascending=False)
     yield "features", features.sort_values("edges", ascending=False, kind="stable").reset_index(names="feature")

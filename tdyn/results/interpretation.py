@@ -7,17 +7,19 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Integer
 
+from tdyn.causal.circuits.links import as_links
 from tdyn.causal.significance import add_verdicts
 from tdyn.interpret.changes import rank_changes
 from tdyn.interpret.learned_phrases import date_phrases
-from tdyn.results.base import RunBase, check_known, with_tuples
+from tdyn.results.base import check_known, with_tuples
+from tdyn.results.circuits import CircuitResults
 from tdyn.results.effects import mechanism_use
 from tdyn.results.judgements import Judgement
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.labels import StoredLabels
 
 
-class InterpretationResults(RunBase):
+class InterpretationResults(CircuitResults):
     @property
     def _labels(self) -> StoredLabels:
         return StoredLabels(self._fit, self._finished(names.LABELS))
@@ -81,12 +83,26 @@ class InterpretationResults(RunBase):
         table = with_tuples(table, "components", "features", "related")
         if not self.has(names.MECHANISM_EFFECTS):
             return table
-        return table.join(mechanism_use(self.mechanism_effects, self.about["steps"]), on="mechanism")
+        table = table.join(mechanism_use(self.mechanism_effects, self.about["steps"]), on="mechanism")
+        if not self.has(names.LINKS):
+            return table
+        links = self.link_onsets
+        inputs = [tuple(as_links(links[links["target"].isin(components)])) for components in table["components"]]
+        return table.assign(inputs=pd.Series(inputs, table.index, object))
 
     @cached_property
     def mechanism_edges(self) -> pd.DataFrame:
         """A row per mechanism and edge gives the `gain` in size that the edge brings."""
         return self._table(names.MECHANISMS, "edges", ["mechanism"])
+
+    def edges_of(self, mechanism: int, step: int | None = None) -> list[tuple[str, int]]:
+        """List the mechanism's edges that are present at a step, by default the last, as (component, feature)."""
+        step = self.about["steps"][-1] if step is None else step
+        check_known("step", [step], self.about["steps"])
+        check_known("mechanism", [mechanism], self.mechanism_sizes.columns.tolist())
+        own, mask = self.mechanism_edges.query("mechanism == @mechanism"), self._fit.mask(step)
+        edges = zip(own["component"], own["feature"].tolist(), strict=True)
+        return [(name, feature) for name, feature in edges if mask[self._fit.layout.names.index(name), feature]]
 
     @cached_property
     def mechanism_sizes(self) -> pd.DataFrame:

@@ -7,7 +7,10 @@ STAGES = ("extract", "fit", "lineage", "intervene", "forecast", "backtest")
 """Each keeps its pieces in a folder of its name."""
 CODE, FIT, LINEAGE, OUTCOMES = "code", "fit", "lineage", "outcomes"
 LABELS, MECHANISMS, MECHANISM_EFFECTS = "labels", "mechanisms", "mechanism-effects"
-MADE_BY = {LABELS: FIT, MECHANISMS: LINEAGE, MECHANISM_EFFECTS: "intervene"}
+LINKS, LEARNING_COEFFICIENTS = "links", "learning-coefficients"
+MADE_BY = {LABELS: FIT, MECHANISMS: LINEAGE} | dict.fromkeys(
+    [LINKS, MECHANISM_EFFECTS, LEARNING_COEFFICIENTS], "intervene"
+)
 """A stage publishes these apart from its other results, so they can be added to a folder that has only those."""
 FEATURE_LABELS = f"{LABELS}/features"
 JUDGED, EARLIER = "judged", "earlier"

@@ -14,7 +14,7 @@ import torch
 from crosscoders import InputError
 from crosscoders.data import EXCLUDED
 from crosscoders.runtime import GB
-from tdyn.causal.tasks import wanted_tasks
+from tdyn.causal.tasks.task import wanted_tasks
 from tdyn.forecast.history import window
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.activations import Activations, ModelActivations

@@ -28,6 +28,8 @@ _KEYS_OF_LATER_STAGES = {
     names.MECHANISMS: {"lineage"},
     "intervene": {"tasks", "intervene"},
     names.MECHANISM_EFFECTS: {"tasks", "intervene"},
+    names.LINKS: {"links"},
+    names.LEARNING_COEFFICIENTS: {"learning_coefficients"},
     "forecast": {"forecast", "pilots"},
     "backtest": {"backtest", "pilots"},
 }

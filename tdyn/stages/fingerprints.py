@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from tdyn.causal.metrics import LogProbabilities
-from tdyn.causal.tasks import Task
+from tdyn.causal.tasks.metrics import LogProbabilities
+from tdyn.causal.tasks.task import Task
 from tdyn.digest import digest
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.model.activations import Activations, ModelActivations
@@ -97,7 +97,23 @@ def mechanism_effects(context: StageContext, step: int) -> Piece:
     """It stays as it is when later steps add mechanisms. The step's interventions stand for the tasks."""
     store = context.store
     own = store.identity(names.MECHANISMS) | store.identity(names.interventions(step))
+    if context.config.links.count:
+        own |= store.identity(names.at_step(names.LINKS, step))
     return Piece(names.at_step(names.MECHANISM_EFFECTS, step), _under_mechanisms(context) | own)
+
+
+def links(context: StageContext, step: int) -> Piece:
+    """The step's interventions stand for the tasks."""
+    own = context.store.identity(names.interventions(step)) | {"links": digest(context.config.links.model_dump())}
+    return Piece(names.at_step(names.LINKS, step), _fit_identity(context) | own)
+
+
+def learning_coefficients(context: StageContext, tasks: Sequence[Task], source: ModelActivations) -> dict[int, Piece]:
+    """There is a piece for each of the fit's steps, so asking for more of them only adds."""
+    asked = context.config.learning_coefficients.model_dump(exclude={"steps"})
+    inputs = _fit_identity(context) | {"sampling": digest([asked, [_task(task, source) for task in tasks]])}
+    steps = StoredFit(context.store).steps
+    return {step: Piece(names.at_step(names.LEARNING_COEFFICIENTS, step), inputs) for step in steps}
 
 
 def _under_mechanisms(context: StageContext) -> Inputs:

@@ -13,7 +13,7 @@ from crosscoders.data import EXCLUDED
 from crosscoders.dictionary import fit_readout
 from crosscoders.tensors import cut_spans, reciprocal, spread_evenly
 from tdyn.causal.ablation import CheckpointDecoders
-from tdyn.causal.tasks import Task
+from tdyn.causal.tasks.task import Task
 from tdyn.model.activations import Activations
 from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.token_latents import TokenLatents

@@ -21,6 +21,13 @@ def save_tables(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
         table.to_parquet(folder / f"{name}.parquet", index=False)
 
 
+def stack_tables(by_task: Mapping[str, pd.DataFrame], step: int) -> pd.DataFrame:
+    """Make one table of each task's at a step, which starts with the columns `task` and `step`."""
+    keys = ["task", "step"]
+    table = pd.concat({(task, step): table for task, table in by_task.items()}, names=keys)
+    return table.reset_index(keys).reset_index(drop=True)
+
+
 def load_table(folder: Path, name: str) -> pd.DataFrame:
     return pd.read_parquet(folder / f"{name}.parquet")
 

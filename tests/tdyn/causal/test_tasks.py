@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from crosscoders.data.folds import EXCLUDED, HELD_OUT
 from tdyn import Config, InputError, Pipeline, load_config
-from tdyn.causal.tasks import wanted_tasks
+from tdyn.causal.tasks.task import wanted_tasks
 from tdyn.toy.language import SKILLS
 from tests.conftest import SMALL, pipeline
 

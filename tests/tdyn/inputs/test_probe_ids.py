@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from crosscoders.data.folds import EXCLUDED
 from tdyn import InputError
-from tdyn.causal.minimal_pairs import read_pairs
+from tdyn.causal.tasks.minimal_pairs import read_pairs
 from tdyn.config.schema import ProbeConfig
 from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.documents import read_documents

@@ -11,7 +11,7 @@ from crosscoders import Workspace
 from tdyn import InputError
 from tdyn.causal.ablation import AblationRunner, CheckpointDecoders
 from tdyn.causal.attribution import indirect_effects, screen
-from tdyn.causal.metrics import Examples, next_token_loss
+from tdyn.causal.tasks.metrics import Examples, next_token_loss
 from tdyn.config.schema import ComponentsConfig
 from tdyn.inputs.probe.encoding import PADDING
 from tdyn.inputs.series.checkpoints import Checkpoint
@@ -153,7 +153,7 @@ def test_an_ablation_does_not_run_the_layers_below_it(tmp_path):
     _, hooked = build("llama", GATED, tmp_path)
     runner, ran = runner_of(hooked, "mean"), []
     runner.ablate([runner.components([9])])  # the first looks at how the model is wired
-    for layer, block in enumerate(hooked._model.model.layers):
+    for layer, block in enumerate(hooked.model.model.layers):
         block.mlp.register_forward_hook(lambda *_, layer=layer: ran.append(layer))
     runner.ablate([runner.components([hooked.layout.names.index(name)]) for name in ("L1.H0", "L1.H1", "L1.MLP")])
     assert ran == [1]  # one batch for both heads, and none for the last MLP

@@ -13,7 +13,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from crosscoders import InputError
-from tdyn.causal.metrics import Examples, LogProbabilities
+from tdyn.causal.tasks.metrics import Examples, LogProbabilities
 from tdyn.inputs.probe.encoding import PADDING, encode, is_usable, leading_ids, special_ids
 from tdyn.inputs.probe.mismatch import check_unknown, unknown_id
 from tdyn.inputs.probe.records import read_records

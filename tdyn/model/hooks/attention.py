@@ -11,7 +11,7 @@ from einops import rearrange
 from jaxtyping import Integer
 from torch import Tensor
 
-from tdyn.model.architecture import Layer
+from tdyn.model.hooks.architecture import Layer
 
 _PATTERN_AT_ONCE = 2**28
 """A layer's pattern may have this many values (1 GB). A sequence that alone needs more is not watched."""

@@ -10,8 +10,8 @@ import torch
 
 from crosscoders import InputError
 from crosscoders.data import EXCLUDED, HELD_OUT
-from tdyn.causal.metrics import Examples, MetricFunction, UserMetric, against_random_tokens, next_token_loss
-from tdyn.causal.minimal_pairs import pair_examples, read_pairs
+from tdyn.causal.tasks.metrics import Examples, MetricFunction, UserMetric, against_random_tokens, next_token_loss
+from tdyn.causal.tasks.minimal_pairs import pair_examples, read_pairs
 from tdyn.config.schema import Config, ProbeConfig
 from tdyn.config.tasks import TaskConfig
 from tdyn.digest import digest_files

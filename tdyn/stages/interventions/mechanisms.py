@@ -1,17 +1,20 @@
 """The part of the intervene stage that ablates whole mechanisms."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from tdyn.causal.ablation import CheckpointDecoders, Edge
+from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, Edge
+from tdyn.causal.circuits.links import as_links, links_to_follow, patch_mechanisms
+from tdyn.causal.circuits.paths import PathPatcher
 from tdyn.causal.measure import measure_mechanisms
-from tdyn.causal.tasks import Task
+from tdyn.causal.tasks.task import Task
 from tdyn.model.hooked import HookedCheckpoint
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
-from tdyn.run_folder.pieces.tables import load_table
+from tdyn.run_folder.pieces.tables import load_table, stack_tables
 from tdyn.run_folder.store import Store
 
 
@@ -44,6 +47,26 @@ class MechanismAblations:
             tables.append(measure_mechanisms(hooked, decoders, task, edge_sets, seed).assign(task=task.name, step=step))
         table = pd.concat(tables, ignore_index=True)
         return table.set_index(["mechanism", "task", "step"]).reset_index()
+
+    def on_links(
+        self,
+        hooked: HookedCheckpoint,
+        decoders: CheckpointDecoders,
+        tasks: Sequence[Task],
+        step: int,
+        links: pd.DataFrame,
+    ) -> pd.DataFrame:
+        """Patch the followed ones of these links, with each mechanism's present edges in turn as the source."""
+        features = defaultdict(list)
+        for mechanism in self._formed.index:
+            for component, feature in self._present(mechanism, decoders):
+                features[mechanism, self._fit.layout.names[component]].append(feature)
+        followed, tables = links_to_follow(links), {}
+        for task in tasks:
+            test = PathPatcher(AblationRunner(hooked, decoders, task.test, task.config.to))
+            own = as_links(followed[followed["task"] == task.name])
+            tables[task.name] = patch_mechanisms(test, own, features, task.floor)
+        return stack_tables(tables, step)
 
     def _chosen(self, task: Task, step: int, final: pd.DataFrame | None) -> list[int]:
         if final is None:

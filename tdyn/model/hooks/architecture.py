@@ -103,6 +103,8 @@ class Layer(NamedTuple):
     heads: int
     attention_module: Module
     """With eager attention, its outputs include the pattern."""
+    qkv: tuple[Module, ...]
+    """These project the stream to the queries, keys and values: three, one fused, or none if it is done otherwise."""
 
 
 def find_layers(model: Any) -> list[Layer]:
@@ -126,11 +128,20 @@ def find_layers(model: Any) -> list[Layer]:
                 Writer(block),
                 config.n_heads,
                 block.get_submodule(blocks.submodules["attn"].name or ""),
+                _qkv(block, blocks.submodules["attn"]),
             )
             for block in model.get_submodule(blocks.name)
         ]
     except (KeyError, AttributeError) as error:
         raise ValueError(f"{known[0]} is not a transformer with attention and an MLP in every layer") from error
+
+
+def _qkv(block: Module, attention: Any) -> tuple[Module, ...]:
+    module, inside = block.get_submodule(attention.name or ""), attention.submodules
+    try:
+        return tuple(module.get_submodule(inside[part].name) for part in (["qkv"] if "qkv" in inside else "qkv"))
+    except (KeyError, AttributeError):
+        return ()
 
 
 def _writer(block: Module, parts: dict[str, Any], part: str, last: str, norm: str) -> Writer:

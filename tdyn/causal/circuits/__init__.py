@@ -1,0 +1,1 @@
+"""What components read: the links between them, and the circuits that they make up."""

@@ -1,0 +1,1 @@
+"""What effects are measured on: text, minimal pairs, and the metrics that score them."""

@@ -1,0 +1,86 @@
+"""What heads read and since when, which of them hand a job on, and where learning coefficients say otherwise."""
+
+from typing import Any
+
+import pandas as pd
+
+from tdyn.causal.circuits.circuit import INPUT_WORDS
+from tdyn.causal.circuits.links import between_heads
+from tdyn.findings.finding import Finding, counted
+from tdyn.interpret.mechanisms import HEAD_NAMES
+from tdyn.interpret.views import listed
+from tdyn.results.interpretation import lasting
+from tdyn.results.run import Run
+
+_LEADING, _BETWEEN_HEADS, _OTHERS = 2, 6, 2
+"""So many inputs lead if their links formed within the series, and so many are described of each sort."""
+_SOURCES, _LEAST_SOURCE = 3, 0.2
+"""An input's finding names this many sources, of those with this share of the largest one's effect."""
+_CARRIES = 0.4
+"""A link is said to carry a mechanism whose features alone give this share of its effect."""
+
+
+def describe_links(run: Run) -> list[Finding]:
+    """There is a finding for each input of a component, with the largest effects first."""
+    links, findings = run.link_onsets, []
+    for of_heads, count in (True, _BETWEEN_HEADS), (False, _OTHERS):
+        inputs = links[between_heads(links) == of_heads].groupby(["target", "via"], sort=False)
+        for rank, (_, into) in enumerate(list(inputs)[:count]):
+            into = into[into["effect"] >= _LEAST_SOURCE * into["effect"].max()][:_SOURCES]
+            text = " ".join(_describe_link(run, link, first=not at) for at, link in enumerate(into.itertuples()))
+            leads = of_heads and rank < _LEADING and pd.notna(into["before"].iloc[0])
+            findings.append(Finding.shown_in("links", text).leads(leads))
+    return findings
+
+
+def _describe_link(run: Run, link: Any, first: bool) -> str:
+    what, carried = _what_is_read(run, link)
+    reader, through = (link.target, f" through its {INPUT_WORDS[link.via]}") if first else ("It", "")
+    through *= link.via != "mlp"
+    if pd.notna(link.before):
+        text = f"{reader} began to read {what}{through} between steps {link.before} and {link.after}."
+    else:
+        text = f"{reader} reads {what}{through}."
+    last = run.links["step"].max()
+    text += f" Cutting that path costs {link.effect:.2g} ({link.low:.2g} to {link.high:.2g}) on {link.task}"
+    return text + (f" at step {last}" if first else "") + (f", and {carried:.2g} for those alone." if carried else ".")
+
+
+def _what_is_read(run: Run, link: Any) -> tuple[str, float | None]:
+    """Name the source by the mechanism that the link carries, if there is one, and give that one's effect."""
+    mechanisms = lasting(run.mechanisms).set_index("mechanism") if getattr(link, "mechanisms", ()) else pd.DataFrame()
+    for number in filter(mechanisms.index.__contains__, getattr(link, "mechanisms", ())):
+        own = "source == @link.source and target == @link.target and via == @link.via and mechanism == @number"
+        effect, mechanism = run.link_mechanisms.query(own)["effect"].item(), mechanisms.loc[number]
+        if effect >= _CARRIES * link.effect:
+            if mechanism["view"] in HEAD_NAMES:
+                return f"{link.source}'s {HEAD_NAMES[mechanism['view']].removesuffix(' head')} features", effect
+            return f"{link.source}'s {mechanism['name'].rpartition(' in ')[0]}", effect
+    return link.source, None
+
+
+def describe_handovers(run: Run) -> list[Finding]:
+    findings = []
+    for row in run.handovers.sort_values("peak", ascending=False).itertuples():
+        text = (
+            f"On {row.task}, the lead passes from {row.head} to {row.successor} by step {row.step}. Ablating "
+            f"{row.head} costs {row.peak:.2g} at step {row.peak_step}, and {row.left:.2g} in the end, when ablating "
+            f"{row.successor} costs {row.effect:.2g}."
+        )
+        findings.append(Finding.shown_in("use", text, task=row.task, step=row.step))
+    return findings
+
+
+def describe_coefficients(run: Run) -> list[Finding]:
+    findings = []
+    for (task, head), own in run.learning_coefficients.dropna(subset="coefficient").groupby(["task", "component"]):
+        first, last = own.iloc[0], own.iloc[-1]
+        text = f"On {task}, the learning coefficient of {head} is {last['coefficient']:.3g} at step {last['step']}"
+        text += f", from {first['coefficient']:.3g} at step {first['step']}" if len(own) > 1 else ""
+        text += f". Its ablation there costs {last['effect']:.2g}."
+        for kind, steps in own.groupby("disagreement")["step"]:
+            text += (
+                f" The two disagree at {counted(len(steps), 'step')} ({listed(list(map(str, steps)))}): it is {kind}."
+            )
+        findings.append(Finding.shown_in("links", text))
+    return findings

@@ -1,0 +1,1 @@
+"""What the intervene stage measures besides edges and components."""
