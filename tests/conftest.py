@@ -16,6 +16,7 @@ CPU = Workspace(torch.device("cpu"))
 SMALL = [
     "dictionary={features: 64, active: 6, steps: 200, rank: 64}",
     "intervene={tokens: 256, edges: 2, features: 1, audit: 2, components: 2}",
+    "links.count=1",
     "forecast.cutoffs=1",
     "wandb.mode=disabled",
     "device=cpu",
@@ -54,6 +55,10 @@ def written(folder, name, text):
 
 def stamps(folder):
     return {path.parent.relative_to(folder).as_posix(): path.stat().st_mtime_ns for path in folder.rglob("record.json")}
+
+
+def labels_of(*steps):
+    return {"labels/features", *(f"labels/step-{step}" for step in steps or range(0, 151, 30))}
 
 
 def redone(folder, work):

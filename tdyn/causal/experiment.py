@@ -155,9 +155,9 @@ class Experiment:
         """Find few edges that keep this share of what all the present ones give, and the links among them."""
         if not 0 < faithfulness <= 1:
             raise InputError(f"`faithfulness` must be above 0 and at most 1, and is {faithfulness}")
-        screening = self._runner_on(self._task.screen)
-        sizing = self._runner_on(self._task.reserve) if self._task.reserve else screening
-        return find_circuit(screening, sizing, self._runner, faithfulness, self._floor, self._seed)
+        sizing = self._runner_on(self._task.screen)
+        ranking = self._runner_on(self._task.reserve) if self._task.reserve else sizing
+        return find_circuit(ranking, sizing, self._runner, faithfulness, self._floor, self._seed)
 
     @torch_defaults()
     def ablate_each(self, edges: NamedEdges) -> pd.DataFrame:

@@ -51,8 +51,9 @@ def _describe(run: Run, mechanism: Any) -> str:
     single = mechanism.attends and len(mechanism.components) == 1
     it, its, s = ("it", "Its", "s") if single else ("they", "Their", "")
     count = len(mechanism.features)
+    verb = f"grow{s} further" if _formed_earlier(run.mechanisms, mechanism) else f"form{s}"
     sentences = [
-        f"The {mechanism.name} form{s} at about step {mechanism.onset} (from {mechanism.start} to {mechanism.end}).",
+        f"The {mechanism.name} {verb} at about step {mechanism.onset} (from {mechanism.start} to {mechanism.end}).",
         f"{its if mechanism.attends else 'These'} {count:,} features {_ORIGINS[mechanism.origin]}."
         if count > 1
         else "There is only one such feature.",
@@ -66,6 +67,13 @@ def _describe(run: Run, mechanism: Any) -> str:
     if pd.isna(mechanism.recurs):
         sentences.append("No second dictionary has checked this.")
     return " ".join(sentences)
+
+
+def _formed_earlier(mechanisms: pd.DataFrame, mechanism: Any) -> bool:
+    """Say whether these heads all had the job already."""
+    alike = mechanisms[mechanisms["attends"] & (mechanisms["view"] == mechanism.view) & mechanisms["faded"].isna()]
+    earlier = alike["components"][alike["onset"] < mechanism.onset].explode()
+    return mechanism.attends and set(mechanism.components) <= set(earlier)
 
 
 def _describe_use(run: Run, mechanism: Any, it_is: str) -> str:

@@ -33,8 +33,8 @@ _FEATURE_NAMES = {
     "next": "features of the next token",
     "attended": "features of the token attended to",
 }
-_COMPONENTS_NAMED = 4
-"""A name gives this many components, and counts the rest. More would not fit in a sentence."""
+_COMPONENTS_NAMED, _HEADS_NAMED = 4, 8
+"""A name gives this many components, or heads with a known job, and counts the rest. More would not fit a sentence."""
 MOST = 0.5
 """To recur, this share of a mechanism's gain must lie in the other's components, and of its write in their span."""
 _RIDGE = 1e-3
@@ -184,7 +184,8 @@ def share_spanned(code: csr_array, decoders: Float[np.ndarray, "feature width"],
 
 
 def _name(arrival: Arrival, components: list[str]) -> str:
-    named, more = components[:_COMPONENTS_NAMED], len(components) - _COMPONENTS_NAMED
+    most = _HEADS_NAMED if arrival.attends else _COMPONENTS_NAMED
+    named, more = components[:most], len(components) - most
     where = listed([*named, f"{more} more"] if more > 0 else named)
     if arrival.attends:
         return f"{HEAD_NAMES[arrival.view]}{'s' * (len(components) > 1)} {where}"

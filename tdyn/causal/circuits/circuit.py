@@ -58,14 +58,14 @@ class Circuit:
 
 
 def find_circuit(
-    screening: AblationRunner, sizing: AblationRunner, test: AblationRunner, wanted: float, floor: float, seed: int
+    ranking: AblationRunner, sizing: AblationRunner, test: AblationRunner, wanted: float, floor: float, seed: int
 ) -> Circuit:
-    """Rank edges on `screening`, take the fewest that are surely this faithful on `sizing`, and measure on `test`."""
+    """Rank edges on `ranking`, take the fewest that are surely this faithful on `sizing`, and measure on `test`."""
     present = np.argwhere(test.dictionary.mask)
     if not test.estimate(test.ablate([test.edges(present)])[0]).low > floor:
         raise InputError("the task has no circuit at this step: ablating all the present edges has no clear effect")
     sizes = sorted({max(round(share * len(present)), 1) for share in _SHARES})
-    ranked = present[_rank(screening, present, sizes)]
+    ranked = present[_rank(ranking, present, sizes)]
     enough = _faithfulness(sizing, ranked, sizes).low >= wanted
     chosen = int(enough.argmax()) if enough.any() else len(sizes) - 1
     kept, rng = _faithfulness(test, ranked, sizes), np.random.default_rng(seed)
@@ -75,7 +75,7 @@ def find_circuit(
     edges = pd.DataFrame({"component": np.array(test.hooked.layout.names)[own[:, 0]], "feature": own[:, 1]})
     return Circuit(
         edges,
-        _links_among(edges, own, screening, test, floor),
+        _links_among(edges, own, sizing, test, floor),
         Estimate(float(kept.effect[chosen]), float(kept.error[chosen]), kept.examples),
         float(random[chosen]),
         curve.assign(low=kept.low, high=kept.high, random=random),
@@ -107,7 +107,8 @@ def _needs(
         removed = torch.ones_like(total)
         removed[torch.from_numpy(kept)] = (step + 0.5) / _INTEGRATION_STEPS
         removed.requires_grad_()
-        for rows in runner.gradient_batches:
+        batches = runner.gradient_batches
+        for rows in batches[step % 2 :: 2] if len(batches) > 1 else batches:  # more text ranks better than more steps
             loss = runner.losses_under([runner.edges(present, shares=removed)], rows).sum()
             total += torch.autograd.grad(loss, removed)[0]
     return total.cpu().numpy()

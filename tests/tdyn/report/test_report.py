@@ -49,7 +49,8 @@ def listed(page, count):
 def test_every_finding_leads_to_its_evidence(finished):
     summary = json.loads((finished.folder / "summary.json").read_text())
     assert any(
-        text.startswith("sums joins the training mix after step 60. From step 60") for text in summary["findings"][:4]
+        text.startswith("sums joins the training mix after step 60. From step 60")
+        for text in summary["findings"][: summary["leading_findings"]]
     )
     with opened(finished.folder) as page:
         assert page.locator("#leading li").count() == summary["leading_findings"] >= 5

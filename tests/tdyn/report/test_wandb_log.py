@@ -13,6 +13,9 @@ from tdyn import load_config, open_run
 from tdyn.report.wandb_log import choose_mode, log_curves
 from tests.conftest import pipeline
 
+TABLES = {"findings", "features", "events", "effects", "coverage", "backtest", "roles", "changes", "phrases"}
+TABLES |= {"mechanisms", "mechanism_effects", "links", "link_onsets"}
+
 
 def read_records(path):
     """An offline run is a LevelDB-style log: 32 KiB blocks of fragments, each with a 7-byte header."""
@@ -76,9 +79,10 @@ def test_an_analysis_is_one_run_with_its_config_tables_and_report(toy, out, monk
     artifacts = {record.artifact.type: record.artifact for record in records if record.HasField("artifact")}
     assert {entry.path for entry in artifacts["report"].manifest.contents} == {"report.html", "summary.json"}
     tables = {
-        path.name.split("_")[0]: json.loads(path.read_bytes()) for path in log.parent.glob("files/media/table/tables/*")
+        path.name.rsplit("_", 2)[0]: json.loads(path.read_bytes())
+        for path in log.parent.glob("files/media/table/tables/*")
     }
-    assert set(tables) == {"findings", "features", "events", "effects", "coverage", "backtest"}
+    assert set(tables) == TABLES - {"mechanism_effects"}  # they were of the first lineage
     assert max(len(table["data"]) for table in tables.values()) == 20
     assert all(row[-1].startswith("[") for row in tables["features"]["data"])
 
@@ -96,7 +100,7 @@ def test_an_offline_log_is_whole_and_replaces_only_its_own_files(toy, out, tmp_p
     (log,) = out.glob("wandb/offline-run-*/*.wandb")
     records = list(read_records(log))
     staged = [Path(entry.local_path) for record in records for entry in record.artifact.manifest.contents]
-    assert len(staged) == 6 + 2
+    assert len(staged) == len(TABLES) + 2
     assert all(path.is_file() and path.is_relative_to(log.parent) for path in staged)
     assert all(path.resolve().is_relative_to(log.parent) for path in log.parent.rglob("*"))
     saved = {file.path for record in records for file in record.files.files}

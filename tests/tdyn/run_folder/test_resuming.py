@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from tdyn import InputError, open_run
-from tests.conftest import ROOT, SMALL, pipeline, redone
+from tests.conftest import ROOT, SMALL, labels_of, pipeline, redone
 
 
 def assert_same_results(first, second):
@@ -58,7 +58,7 @@ def test_a_full_disk_is_named_and_the_run_resumes(toy, finished, tmp_path, monke
         with pytest.raises(OSError, match="is full. Finished work is kept"):  # noqa: RUF043
             pipeline(toy, tmp_path).fit()
     assert not list(tmp_path.glob("cache/step-*"))
-    assert redone(tmp_path, pipeline(toy, tmp_path).fit) == {"fit"}
+    assert redone(tmp_path, pipeline(toy, tmp_path).fit) == {"fit", *labels_of()}
     assert open_run(tmp_path).presence.equals(finished.presence)
 
 
@@ -76,7 +76,7 @@ def test_a_changed_probe_redoes_everything_and_a_resaved_one_nothing(series, fin
     probe.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     assert redone(out, pipeline(series, out).fit) == set()
     probe.write_text("\n".join(lines[1:]))
-    assert len(redone(out, pipeline(series, out).fit)) == 6 + 2
+    assert len(redone(out, pipeline(series, out).fit) - labels_of()) == 6 + 2
 
 
 def test_files_of_the_users_survive(series, finished, tmp_path):

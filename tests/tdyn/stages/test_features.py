@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tdyn import InputError, open_run
-from tests.conftest import pipeline, redone
+from tests.conftest import labels_of, pipeline, redone
 
 
 @pytest.fixture
@@ -61,7 +61,11 @@ def test_tracked_features_follow_their_run_and_reach_no_forecast(toy, out, tmp_p
     own, tracked = pipeline(toy, tmp_path / "own", early), pipeline(toy, tmp_path / "tracked", early, lent)
     np.testing.assert_array_equal(tracked.forecast().forecast, own.forecast().forecast)
     pipeline(toy, out, "dictionary.steps=100").fit()
-    assert redone(tmp_path / "tracked", pipeline(toy, tmp_path / "tracked", early, lent).fit) == {"code", "fit"}
+    assert redone(tmp_path / "tracked", pipeline(toy, tmp_path / "tracked", early, lent).fit) == {
+        "code",
+        "fit",
+        *labels_of(0, 30, 60),
+    }
 
 
 @pytest.mark.parametrize(
