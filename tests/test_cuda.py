@@ -68,6 +68,8 @@ class TestPipeline:
         run = on_cuda.fit()
         assert run.code.same_as(finished.code)
         np.testing.assert_allclose(run.strength, finished.strength, atol=2e-3, rtol=1e-2)
+        np.testing.assert_allclose(run.roles, finished.roles, atol=0.01)
+        assert (run.labels["view"] == finished.labels["view"]).mean() > 0.9
         assert float(abs(run.presence - finished.presence).mean()) < 0.005
 
     def test_lineage(self, on_cuda, finished):
@@ -80,6 +82,9 @@ class TestPipeline:
         run = on_cuda.intervene()
         np.testing.assert_allclose(run.losses["loss"], finished.losses["loss"], rtol=1e-3)
         both = run.coverage.merge(finished.coverage, on=["task", "step", "component"])
+        links = run.links.merge(finished.links, on=["task", "step", "source", "target", "via"]).dropna()
+        assert len(links) > 0.8 * finished.links["effect"].count()
+        np.testing.assert_allclose(links["effect_x"], links["effect_y"], atol=1e-3, rtol=1e-2)
         assert len(both) > 0.8 * len(finished.coverage)
         np.testing.assert_allclose(both["whole_x"], both["whole_y"], atol=1e-3, rtol=1e-2)
 
@@ -131,6 +136,37 @@ class TestPipeline:
                 joint = experiment.ablate(features=range(8), components=["L1.H0"]).effect
                 effects.append(np.r_[screened["effect"], experiment.ablate_each(screened[:10])["effect"], joint])
         np.testing.assert_allclose(*effects, atol=5e-3, rtol=0.05)
+
+    def test_circuits_and_readings(self, on_each):
+        figures = []
+        for each in on_each:
+            with each.experiment("loss:sums") as experiment:
+                changes = experiment.downstream(components="L0.MLP").nlargest(3, "size")["change"]
+                logits = experiment.logits(components="L0.H0")[0, -1, :5]
+                figures.append(np.r_[experiment.circuit().curve["faithfulness"][-4:], changes, logits])
+        np.testing.assert_allclose(*figures, atol=0.05)
+
+    def test_steer(self, on_each):
+        logits = []
+        for each in on_each:
+            with each.steer(scale=dict.fromkeys(range(16), 0)) as model:
+                ids = torch.arange(5, 10, device=model.device)[None]
+                generated = model.generate(ids, max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
+                logits.append(torch.stack(generated.logits).cpu())
+        torch.testing.assert_close(*logits, atol=0.05, rtol=0)
+
+    def test_export_sae(self, on_each, tmp_path):
+        cpu, cuda = (each.export_sae("L0.MLP", tmp_path / each.config.device)["fvu"] for each in on_each)
+        assert cuda == pytest.approx(cpu, abs=0.01)
+
+    def test_export_delphi(self, on_each, tmp_path):
+        on_each[1].export_delphi(tmp_path / "delphi")
+        assert (tmp_path / "delphi" / "latents" / "tdyn" / "0_63.safetensors").is_file()
+
+    def test_learning_coefficients(self, toy, out):
+        pytest.importorskip("devinterp")
+        asked = "learning_coefficients={heads: [L1.H1], steps: [150], draws: 30, burn_in: 10}"
+        assert pipeline(toy, out, asked, "device=cuda").intervene().learning_coefficients["low"].item() > 0
 
     def test_indirect_effects(self, on_each):
         np.testing.assert_allclose(

@@ -63,6 +63,7 @@ def write_sae(
         metadata = site.metadata | {
             "sae_lens_version": _SAELENS_VERSION,
             "model_name": checkpoint.location,
+            "model_class_name": "TransformerBridge",
             "model_from_pretrained_kwargs": {"revision": checkpoint.revision} if checkpoint.revision else {},
             "context_size": source.context,
             "prepend_bos": bool(leading_ids(source.tokenizer)),
