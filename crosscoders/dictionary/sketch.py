@@ -121,9 +121,10 @@ def sketch(
     tokens. There are `rank` of them, or fewer if the sample spans fewer. `importance` is that at the last anchor.
     """
     sample = _sample(source, anchors, training, _SAMPLE_PER_RANK * rank, generator, workspace)
-    gains = _gains_for_residual(sample, source.layout, rank, generator, workspace)
+    residual = _relative_residual(sample, source.layout, rank, generator, workspace)
+    gains = _gains_for_residual(residual)
     if importance is not None and importance.max() > 0:
-        gains[-1] += _gains_for_importance(importance.to(gains), gains, source.layout)
+        gains[-1] += _gains_for_importance(importance.to(gains), residual[-1], gains, source.layout)
     emphasis = source.layout.spread((1 + gains).sqrt())
     for block, factor in zip(sample, emphasis, strict=True):
         block *= factor.to(block)
@@ -164,18 +165,17 @@ def _choose_whitening(
     return (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
 
 
-def _gains_for_residual(
+def _relative_residual(
     sample: Float[Tensor, "anchor token width"],
     layout: Layout,
     rank: int,
     generator: torch.Generator,
     workspace: Workspace,
 ) -> Float[Tensor, "anchor component"]:
-    """Return what to add to weights of 1, where a sketch of half the rank leaves an unusual residual.
+    """Return what a sketch of half the rank leaves of each component, as a multiple of what it usually leaves.
 
     The residual's energy is averaged over tokens by root mean square. That stresses what is left on a few tokens,
-    which sparse features can explain, above what is left on all. The first of several anchors gains nothing: at the
-    start of training, what is left is the noise of random weights, whose features would not recur.
+    which sparse features can explain, above what is left on all.
     """
     device = workspace.device
     fast = workspace.fast_type
@@ -189,18 +189,33 @@ def _gains_for_residual(
         residuals.append((layout.energy(left) / layout.widths.to(device)).square_().mean(0).sqrt())
     residual = torch.stack(residuals)
     usual = torch.maximum(residual.median(), residual.median(1, keepdim=True).values).clamp_min(_LEAST_USUAL_RESIDUAL)
-    gains = (residual / usual / _UNUSUAL_RESIDUAL).clamp(1, _MOST_EMPHASIS).square() - 1
+    return residual / usual
+
+
+def _gains_for_residual(residual: Float[Tensor, "anchor component"]) -> Float[Tensor, "anchor component"]:
+    """Return what to add to weights of 1, where the relative residual is unusual.
+
+    The first of several anchors gains nothing: at the start of training, what is left is the noise of random weights,
+    whose features would not recur.
+    """
+    gains = (residual / _UNUSUAL_RESIDUAL).clamp(1, _MOST_EMPHASIS).square() - 1
     gains[0] *= len(gains) == 1
     return gains * (_MOST_GAIN * len(gains) * reciprocal(gains.sum(0))).clamp_max(1)
 
 
 def _gains_for_importance(
-    importance: Float[Tensor, " component"], gains: Float[Tensor, "anchor component"], layout: Layout
+    importance: Float[Tensor, " component"],
+    residual: Float[Tensor, " component"],
+    gains: Float[Tensor, "anchor component"],
+    layout: Layout,
 ) -> Float[Tensor, " component"]:
-    """Return what to add to the last anchor's weights, beyond the `gains` that the components have already."""
+    """Return what to add to the last anchor's weights, beyond the `gains` that the components have already.
+
+    A component whose relative `residual` is small is well captured as it is, and gains little.
+    """
     least, full = _IMPORTANT
     wanted = ((importance / importance.max() - least) / (full - least)).clamp(0, 1) * _IMPORTANT_GAIN * len(gains)
-    lacking = (wanted - gains.sum(0)).clamp_min(0)
+    lacking = (wanted * residual.clamp_max(1).square() - gains.sum(0)).clamp_min(0)
     affordable = _IMPORTANT_SHARE * len(gains) * layout.width
     return lacking * (affordable * reciprocal((lacking * layout.widths.to(lacking)).sum())).clamp_max(1)
 

@@ -8,11 +8,9 @@ direction counts ½ if the loss is steep in it, and 0 if flat. See Wang et al., 
 
 import io
 import random
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,12 +31,14 @@ type RowLosses = Callable[[Any, Int[Tensor, " row"]], Float[Tensor, " row"]]
 type Masks = dict[str, Bool[Tensor, "*shape"]]
 
 
-def load_sampler() -> Any:
+def load_sampler() -> tuple[Any, Any]:
+    """Give devinterp's chain and its SGLD. Its `llc` would average the burn-in too, and needs an older zarr."""
     try:
-        from devinterp.slt.llc import llc
+        from devinterp.slt.config import SAMPLING_METHODS
+        from devinterp.slt.sampler import sample_single_chain
     except ImportError as error:
         raise InputError('`learning_coefficients` needs devinterp: run `pip install ".[llc]"` in the clone') from error
-    return llc
+    return sample_single_chain, SAMPLING_METHODS["sgmcmc_sgld"]
 
 
 def head_masks(hooked: HookedCheckpoint, layer: int, head: int) -> Masks:
@@ -88,46 +88,45 @@ def learning_coefficient(
 
     Each batch's loss is taken less that of w* on the same batch, which removes most of the noise.
     """
-    from datasets import Dataset
-
+    sample_chain, sgld = load_sampler()
     with torch.no_grad():
         start = torch.cat([losses(model.eval(), batch) for batch in torch.arange(rows).split(config.batch)])
 
-    def rise(sampled: Module, numbers: Int[Tensor, "row 2"]) -> Float[Tensor, "row 1"]:
-        batch = numbers[:, 0].cpu()
-        return (losses(sampled.eval(), batch) - start[batch])[:, None]  # devinterp turns dropout on
+    def rise(sampled: Module, batch: dict[str, Int[Tensor, " row"]]) -> tuple[Float[Tensor, " row"], None]:
+        numbers = batch["input_ids"].cpu()
+        return losses(sampled.eval(), numbers) - start[numbers], None  # devinterp turns dropout on
 
-    # devinterp wants sequences of ids. It gets row numbers, so that the loss can skip padding and find its start.
-    numbers = Dataset.from_dict({"input_ids": [[row, row] for row in range(rows)]}).with_format("torch")
-    with _contained(model, masks) as (folder, warned):
-        trace = load_sampler()(
+    def run_chain(seed: int) -> float:
+        draws = []
+        sample_chain(
             model,
-            numbers,
-            {},
-            lr=config.step_size,
-            n_beta=config.n_beta,
-            localization=config.localization,
-            param_masks=masks,
-            loss_fn=rise,
-            num_chains=config.chains,
+            [{"input_ids": row} for row in range(rows)],  # numbers in place of ids, by which a row finds its start
+            rise,
+            masks,
             num_draws=config.draws,
             num_burnin_steps=config.burn_in,
-            num_init_loss_batches=1,
-            batch_size=min(config.batch, rows),
-            match_sampling_input_ids_across_chains=False,
-            init_seed=seed,
+            sampling_method=sgld,
+            sampling_method_kwargs={
+                "lr": config.step_size,
+                "nbeta": config.n_beta,
+                "localization": config.localization,
+            },
+            seed=seed,
+            dataloader_seed=seed,
             device=str(start.device),
-            output_path=folder / "samples.zarr",
-        )["loss_trace"].to_numpy()
-    by_chain = config.n_beta * trace[:, config.burn_in :].astype(float).mean(1)
-    if any("Chain failed" in str(warning.message) for warning in warned):
-        by_chain[:] = np.nan
+            callbacks=[lambda loss, **_: draws.append(float(loss.mean()))],
+            batch_size=min(config.batch, rows),
+        )
+        return config.n_beta * float(np.mean(draws)) if len(draws) == config.draws else np.nan
+
+    with _contained(model, masks):
+        by_chain = np.array([run_chain(seed + chain) for chain in range(config.chains)])
     return Estimate(float(by_chain.mean()), float(by_chain.std(ddof=1) / config.chains**0.5), config.chains)
 
 
 @contextmanager
-def _contained(model: Module, masks: Masks) -> Iterator[tuple[Path, list[warnings.WarningMessage]]]:
-    """devinterp seeds every global generator, prints bars, and reuses any samples that it finds. None of that leaks."""
+def _contained(model: Module, masks: Masks) -> Iterator[None]:
+    """devinterp seeds every global generator, prints bars, and only warns of a failed chain. None of that leaks."""
     states = random.getstate(), np.random.get_state()
     frozen = [weights for name, weights in model.named_parameters() if name in masks and not weights.requires_grad]
     devices = [weights.device for weights in list(model.parameters())[:1] if weights.is_cuda]
@@ -135,13 +134,12 @@ def _contained(model: Module, masks: Masks) -> Iterator[tuple[Path, list[warning
         for weights in frozen:
             weights.requires_grad_()
         with (
-            tempfile.TemporaryDirectory() as folder,
-            warnings.catch_warnings(record=True, action="always") as warned,
+            warnings.catch_warnings(action="ignore"),
             redirect_stderr(io.StringIO()),
             torch.random.fork_rng(devices),
             torch.enable_grad(),
         ):
-            yield Path(folder), warned
+            yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])

@@ -45,8 +45,13 @@ def test_a_confirmed_link_is_followed_through_the_series_and_reported(finished):
         assert mechanism.inputs == tuple(wanted[LINK].itertuples(index=False, name=None))
 
 
-def test_the_stage_and_an_experiment_agree_on_links_and_what_they_carry(finished, experiment):
-    last = "task == 'loss:sums' and step == 150"
+def test_the_stage_and_an_experiment_agree_on_links_and_what_they_carry(toy, finished, out):
+    task = finished.link_mechanisms["task"][0]
+    with pipeline(toy, out).experiment(task) as experiment:
+        check_agreement(finished, experiment, f"task == {task!r} and step == 150")
+
+
+def check_agreement(finished, experiment, last):
     for row in finished.links.query(f"{last} and method == 'exact'").itertuples():
         assert experiment.patch(row.source, row.target, row.via).effect == pytest.approx(row.effect, abs=1e-5)
     by_feature, by_mechanism = finished.link_features.query(last), finished.link_mechanisms.query(last)

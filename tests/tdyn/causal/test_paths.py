@@ -85,7 +85,7 @@ def test_a_patch_equals_the_same_patch_in_plain_transformers(kind, options, tmp_
         ("phi3", GATED, 1),
         ("gptj", {"rotary_dim": 4}, 1),
         ("falcon", {}, 1),
-        ("opt", {"ffn_dim": 48}, 1),
+        ("opt", {"ffn_dim": 48, "activation_function": "gelu"}, 1),
         ("mixtral", GATED, 1),
     ],
 )

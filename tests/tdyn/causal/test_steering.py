@@ -30,7 +30,7 @@ def loss(model, ids):
 
 def test_a_factor_of_zero_is_the_ablation_to_zero(analysis, finished, plain):
     mechanism = int(finished.mechanisms["effect"].idxmax())
-    with analysis.experiment("loss:sums", to="zero") as experiment:
+    with analysis.experiment(finished.mechanisms["task"][mechanism], to="zero") as experiment:
         features, ids = experiment.screen().nlargest(3, "effect")["feature"].unique().tolist(), experiment.ids
         wanted = experiment.ablate(features=features).effect, experiment.ablate(finished.edges_of(mechanism)).effect
     for asked, effect in zip(

@@ -40,7 +40,7 @@ def test_saelens_runs_an_export_on_the_model_with_the_stated_fidelity(analysis, 
     assert float(fvu) == pytest.approx(fidelity["fvu"], rel=1e-2)
     assert fidelity["fvu"] < fidelity["code_fvu"] + 0.05
     assert fidelity["code_correlation"] > 0.6
-    np.testing.assert_allclose(directions, finished.directions(120, component), atol=1e-4)
+    np.testing.assert_allclose(directions.detach(), finished.directions(120, component), atol=1e-4)
 
 
 def test_delphis_files_hold_the_code_beside_its_tokens(analysis, finished, tmp_path, monkeypatch):
