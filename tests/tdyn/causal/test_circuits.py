@@ -11,6 +11,9 @@ from torch.nn.functional import cross_entropy
 
 from tdyn import InputError
 from tdyn.results.circuits import _formation, _handovers
+from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.store import Store
+from tdyn.stages.interventions.mechanisms import MechanismAblations
 from tests.conftest import pipeline, redone
 
 LINK = ["source", "target", "via"]
@@ -45,23 +48,29 @@ def test_a_confirmed_link_is_followed_through_the_series_and_reported(finished):
         assert mechanism.inputs == tuple(wanted[LINK].itertuples(index=False, name=None))
 
 
-def test_the_stage_and_an_experiment_agree_on_links_and_what_they_carry(toy, finished, out):
-    task = finished.link_mechanisms["task"][0]
-    with pipeline(toy, out).experiment(task) as experiment:
-        check_agreement(finished, experiment, f"task == {task!r} and step == 150")
-
-
-def check_agreement(finished, experiment, last):
+def test_the_stage_and_an_experiment_agree_on_links_and_their_features(finished, experiment):
+    last = "task == 'loss:sums' and step == 150"
     for row in finished.links.query(f"{last} and method == 'exact'").itertuples():
         assert experiment.patch(row.source, row.target, row.via).effect == pytest.approx(row.effect, abs=1e-5)
-    by_feature, by_mechanism = finished.link_features.query(last), finished.link_mechanisms.query(last)
-    assert len(by_feature) > 0
-    assert len(by_mechanism) > 0
-    for row in pd.concat([by_feature, by_mechanism]).itertuples():
-        edges = [(row.source, row.feature)] if pd.isna(row.mechanism) else finished.edges_of(int(row.mechanism))
-        features = [int(feature) for component, feature in edges if component == row.source]
-        assert experiment.patch(row.source, row.target, row.via, features).effect == pytest.approx(row.effect, abs=1e-5)
+    assert len(carried := finished.link_features.query(last)) > 0
+    for row in carried.itertuples():
+        patched = experiment.patch(row.source, row.target, row.via, [row.feature])
+        assert patched.effect == pytest.approx(row.effect, abs=1e-5)
     assert experiment.links(3).iloc[0][LINK].tolist() == finished.links.query(last).iloc[0][LINK].tolist()
+
+
+def test_a_link_is_patched_with_each_mechanism_of_its_source(finished, experiment):
+    links = finished.links.query("task == 'loss:sums' and step == 150").assign(confirmed=True)
+    runner, store = experiment._runner, Store(finished.folder)
+    table = MechanismAblations(store, StoredFit(store)).on_links(
+        runner.hooked, runner.dictionary, [experiment._task], 150, links
+    )
+    edges = {number: finished.edges_of(number) for number in finished.mechanisms["mechanism"]}
+    sources = {(number, name) for number in edges for name, _ in edges[number] if name.startswith("L0")}
+    assert set(zip(table["mechanism"], table["source"], strict=True)) == sources != set()
+    for row in table.nlargest(3, "effect").itertuples():
+        features = [feature for name, feature in edges[row.mechanism] if name == row.source]
+        assert experiment.patch(row.source, row.target, row.via, features).effect == pytest.approx(row.effect, abs=1e-5)
 
 
 def test_links_are_added_to_a_run_without_redoing_its_ablations(toy, out):

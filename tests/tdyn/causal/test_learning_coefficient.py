@@ -48,7 +48,8 @@ def test_coefficients_are_set_beside_ablations_and_more_steps_only_add(toy, fini
     assert redone(out, both.intervene) == {"learning-coefficients/step-0"}
     run = open_run(out)
     table = run.learning_coefficients.set_index("step")
-    wanted = finished.coverage.query("task == 'loss:sums' and step == 150 and component == 'L1.H1'")["whole"].item()
+    with both.experiment("loss:sums") as experiment:
+        wanted = experiment.ablate(components="L1.H1").effect
     assert table["effect"][150] == pytest.approx(wanted, abs=1e-5)
     assert table["coefficient"][150] > 3 * abs(table["coefficient"][0])
     assert any(text.startswith("On loss:sums, the learning coefficient of L1.H1 is") for text in findings(run))
