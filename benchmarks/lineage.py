@@ -58,6 +58,7 @@ def null(config: Path, out: Out, noise: float = 0.02, checkpoints: int = 8) -> N
     run = Pipeline(Config(**dict(given) | changes), out).lineage()
     events = run.events.query("kind != 'innate'")
     print(f"{events['feature'].nunique()} of {len(run.features)} features have an event")
+    print(f"There are {len(run.mechanisms)} mechanisms, and {run.phrases['learned'].sum()} learned phrases")
     print(f"{(events['kind'] == 'birth').sum()} are born")
 
 

@@ -42,7 +42,8 @@ def enlarged(real: Run, features: int, layers: int, heads: int) -> Run:
         return pd.concat([table.assign(feature=table["feature"] + n * count) for n in range(copies)], ignore_index=True)
 
     kept = {name: getattr(real, name) for name in ("forecast", "scores", "predictions")}
-    tables = {name: repeated(getattr(real, name)) for name in ("events", "effects", "feature_effects", "promoted")}
+    by_feature = "events", "effects", "feature_effects", "promoted", "labels"
+    tables = {name: repeated(getattr(real, name)) for name in by_feature}
     code = TokenLatents(real.code.table, hstack([real.code.values] * copies, format="csr"))
     vars(run).update(kept, **tables)
     vars(run._fit).update(arrays=arrays, about=real.about | {"components": dict.fromkeys(names, 1)})

@@ -52,7 +52,8 @@ def test_the_stage_and_an_experiment_agree_on_links_and_their_features(finished,
     last = "task == 'loss:sums' and step == 150"
     for row in finished.links.query(f"{last} and method == 'exact'").itertuples():
         assert experiment.patch(row.source, row.target, row.via).effect == pytest.approx(row.effect, abs=1e-5)
-    assert len(carried := finished.link_features.query(last)) > 0
+    carried = finished.link_features.query(last)
+    assert len(carried) > 0
     for row in carried.itertuples():
         patched = experiment.patch(row.source, row.target, row.via, [row.feature])
         assert patched.effect == pytest.approx(row.effect, abs=1e-5)
