@@ -384,7 +384,9 @@ class Pipeline:
                 mask = fit.mask(source.steps[index])
                 factors = list((scale or {}).items())
                 for mechanism, factor in (mechanisms or {}).items():
-                    factors += [(edge, factor) for edge in self._open().edges_of(mechanism, source.steps[index])]
+                    if not (edges := self._open().edges_of(mechanism, source.steps[index])):
+                        raise InputError(f"mechanism {mechanism} has no present edge at step {source.steps[index]}")
+                    factors += [(edge, factor) for edge in edges]
                 steering = Steering(source.layout, mask, factors, add or {}, positions)
                 decoders, hooked = self._decoders(fit, index, self._tasks), held.enter_context(source.hooked(index))
             held.enter_context(in_two_passes(hooked.model, partial(steering.hooks, hooked, decoders, source.tokenizer)))

@@ -106,18 +106,21 @@ class Experiment:
 
         The `change` of each later edge is the m in the least-squares fit of Σ m · â · v to the change in its
         component's write, so −1 means that it is gone. `size` is its share of the component's variance on this text.
-        The rows are in order of `size` · `change`², and leave out the features that do not fire here.
+        The rows are in order of `size` · `change`², and leave out the ablated components and the features that do not
+        fire here.
         """
         runner, hooked = self._runner, self._runner.hooked
         if not (edit := self._edit(edges, features, components, within)):
             raise InputError("there is nothing to ablate, so nothing lies downstream")
         changes = []
         for rows in runner.batches:
-            with hooked.editing(runner.stream_edits(edit, rows), len(rows)):
-                changes.append(hooked.read(self.ids[rows]) - runner.writes[rows].flatten(0, 1))
+            ids = self.ids[rows]
+            one_position = (torch.arange(ids.shape[1]) == 0).expand_as(ids)  # logits are not needed
+            edited = hooked.writes_in(partial(hooked.logits, ids, one_position, runner.stream_edits(edit, rows)))
+            changes.append(edited - runner.writes[rows].flatten(0, 1))
         change, first = torch.cat(changes), min(hooked.stream_positions[self._names[each]] for each in edit)
         later = [index for index, name in enumerate(self._names) if hooked.stream_positions[name] > first]
-        rows = [row for component in later for row in self._explain(component, change)]
+        rows = [row for component in later if component not in edit for row in self._explain(component, change)]
         table = pd.DataFrame(rows, columns=["component", "feature", "change", "size"])
         return table.iloc[np.argsort(-table["size"] * table["change"] ** 2)].reset_index(drop=True)
 

@@ -24,6 +24,7 @@ from crosscoders.runtime import torch_defaults
 from tdyn.causal.ablation import CheckpointDecoders, Edge, stream_edits
 from tdyn.inputs.probe.encoding import leading_ids, special_ids
 from tdyn.model.hooked import HookedCheckpoint
+from tdyn.progress import logger
 
 type Target = int | tuple[str, int]
 """It is a feature in every component that holds it, or a (component, feature) pair."""
@@ -61,7 +62,9 @@ class Steering:
     ) -> None:
         self._factors, self._amounts = np.ones(mask.shape, np.float32), np.zeros(mask.shape, np.float32)
         for target, factor in scale:
-            for edge in edges_named(target, layout, mask):
+            if not (edges := edges_named(target, layout, mask)):
+                logger.warning("No component holds feature %s at this step, so scaling it changes nothing.", target)
+            for edge in edges:
                 self._factors[edge] *= _number(factor, target)
         for target, amount in add.items():
             if not (edges := edges_named(target, layout, mask)):

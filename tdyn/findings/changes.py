@@ -1,6 +1,9 @@
 """What changed in a model that already had its features: the phrases learned, and the features rewritten."""
 
+from itertools import compress
 from typing import Any
+
+import numpy as np
 
 from tdyn.findings.finding import Finding, counted
 from tdyn.interpret.views import listed
@@ -10,6 +13,8 @@ from tdyn.run_folder import names
 
 _PHRASES, _CHANGES, _NUMBERS = 3, 3, 6
 """This many phrases and changed features are described, and this many of a phrase's features are given by number."""
+_CLEARLY = 1.5
+"""An edge grows or weakens if its strength changes by this factor. Otherwise it has moved by turning."""
 
 
 def describe_phrases(run: Run) -> list[Finding]:
@@ -34,16 +39,18 @@ def describe_changes(run: Run) -> list[Finding]:
         changes = changes[run.features["recurs_seed"].fillna(True).to_numpy(bool)[changes["feature"]]]
     if changes.empty:
         return []
-    parts = [_describe_change(change) for change in changes[:_CHANGES].itertuples()]
+    parts = [_describe_change(run, change) for change in changes[:_CHANGES].itertuples()]
     text = f"From step {steps[0]} to {steps[-1]}, these features change most. {' '.join(parts)}"
     leads = len(steps) == 2 or not run.has(names.MECHANISMS) or lasting(run.mechanisms).empty
     return [Finding.shown_in("mechanisms", text).leads(leads)]
 
 
-def _describe_change(change: Any) -> str:
-    where = listed([*change.components[:2], "others"] if change.components[2:] else change.components)
-    ratio = change.strength_after / max(change.strength_before, 1e-30)
-    how = "grows" if ratio >= 1.5 else "weakens" if ratio <= 1 / 1.5 else "turns"
+def _describe_change(run: Run, change: Any) -> str:
+    """Say what the feature does in the component where it moves most, and where else it does the same."""
+    before, after = run.strength.sel(feature=change.feature, component=list(change.components))[[0, -1]].values.clip(0)
+    verbs = np.select([after >= _CLEARLY * before, before >= _CLEARLY * after], ["grows", "weakens"], "turns")
+    how, alike = verbs[0], list(compress(change.components, verbs == verbs[0]))
+    where = listed([*alike[:2], "others"] if alike[2:] else alike)
     text = f"Feature {change.feature} ({change.label}) {how} in {where}"
     before, after = change.promotes_before, change.promotes_after
     if before and after and after[0] not in before:

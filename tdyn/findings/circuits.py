@@ -64,9 +64,10 @@ def describe_handovers(run: Run) -> list[Finding]:
     for row in run.handovers.sort_values("peak", ascending=False).itertuples():
         text = (
             f"On {row.task}, the lead passes from {row.head} to {row.successor} by step {row.step}. Ablating "
-            f"{row.head} costs {row.peak:.2g} at step {row.peak_step}, and {row.left:.2g} in the end, when ablating "
-            f"{row.successor} costs {row.effect:.2g}."
+            f"{row.head} costs {row.peak:.2g} at step {row.peak_step}. In the end, ablating {row.successor} costs "
+            f"{row.effect:.2g}"
         )
+        text += f", and {row.head} does not lead." if pd.isna(row.left) else f", and {row.head} {row.left:.2g}."
         findings.append(Finding.shown_in("use", text, task=row.task, step=row.step))
     return findings
 
@@ -75,12 +76,18 @@ def describe_coefficients(run: Run) -> list[Finding]:
     findings = []
     for (task, head), own in run.learning_coefficients.dropna(subset="coefficient").groupby(["task", "component"]):
         first, last = own.iloc[0], own.iloc[-1]
-        text = f"On {task}, the learning coefficient of {head} is {last['coefficient']:.3g} at step {last['step']}"
-        text += f", from {first['coefficient']:.3g} at step {first['step']}" if len(own) > 1 else ""
-        text += f". Its ablation there costs {last['effect']:.2g}."
+        text = f"On {task}, the learning coefficient of {head} is {_with_interval(last)}"
+        text += f", and was {_with_interval(first)}" if len(own) > 1 else ""
+        text += f". At step {last['step']} its ablation costs {last['effect']:.2g}."
+        if (own["high"] < 0).any():
+            text += " Where it is negative, the checkpoint is too far from a minimum of this loss for it to hold."
         for kind, steps in own.groupby("disagreement")["step"]:
             text += (
                 f" The two disagree at {counted(len(steps), 'step')} ({listed(list(map(str, steps)))}): it is {kind}."
             )
         findings.append(Finding.shown_in("links", text))
     return findings
+
+
+def _with_interval(row: pd.Series) -> str:
+    return f"{row['coefficient']:.3g} ({row['low']:.3g} to {row['high']:.3g}) at step {row['step']}"

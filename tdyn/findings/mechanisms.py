@@ -64,6 +64,8 @@ def _describe(run: Run, mechanism: Any) -> str:
         sentences.append(f"{it.capitalize()} fade{s} by step {mechanism.faded}.")
     if pd.notna(getattr(mechanism, "used", None)):
         sentences.append(_describe_use(run, mechanism, "it is" if single else "they are"))
+    if mechanism.known_until < run.about["steps"][-1]:
+        sentences.append(f"This course is as it was seen by step {mechanism.known_until}.")
     if pd.isna(mechanism.recurs):
         sentences.append("No second dictionary has checked this.")
     return " ".join(sentences)
@@ -79,7 +81,7 @@ def _formed_earlier(mechanisms: pd.DataFrame, mechanism: Any) -> bool:
 def _describe_use(run: Run, mechanism: Any, it_is: str) -> str:
     text = f"By step {mechanism.used} {it_is} used"
     if pd.isna(mechanism.task):
-        return text + "."
+        return text + ", but by the last step that is no longer clear."
     last = run.mechanism_effects["step"].max()
     text += f": removing these features costs {mechanism.effect:.3g} on {mechanism.task} at step {last}"
     return text + ("." if pd.isna(mechanism.effect_onset) else f", and half as much at step {mechanism.effect_onset}.")

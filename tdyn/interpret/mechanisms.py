@@ -56,9 +56,11 @@ _COLUMNS = {
     "related": object,
     "faded": "Int64",
     "transient": bool,
+    "known_until": "int64",
     "recurs": "boolean",
     "span": float,
 }
+_SIZES = {"mechanism": "int64", "step": "int64", "size": float}
 
 
 class MechanismTables:
@@ -88,15 +90,24 @@ class MechanismTables:
         return {
             "mechanisms": _table(rows, _COLUMNS),
             "edges": _table(edges, {"mechanism": "int64", "component": "str", "feature": "int64", "gain": float}),
-            "sizes": _table(sizes, {"mechanism": "int64", "step": "int64", "size": float}),
+            "sizes": _table(sizes, _SIZES),
         }
 
     def is_among(self, arrival: Arrival, mechanisms: pd.DataFrame) -> bool:
-        """Say whether one of these has its view and leading component, and was rising when it was."""
+        """Say whether one of these has its view and leading component, and was seen rising when it was half formed."""
         own = self._describe(arrival)
         alike = (mechanisms["view"] == own["view"]) & (mechanisms["domain"].fillna("") == (own["domain"] or ""))
         at_once = (mechanisms["start"] <= own["end"]) & (mechanisms["end"] >= own["start"])
+        at_once &= mechanisms["known_until"] >= own["onset"]
         return any(own["components"][0] in components for components in mechanisms["components"][alike & at_once])
+
+    def sizes_of(self, edges: pd.DataFrame, token_shares: pd.Series) -> pd.DataFrame:
+        """Tabulate stored mechanisms' sizes at all the fit's steps. Each is over its share of the tokens."""
+        components, features = edges["component"].map(self._fit.layout.names.index).tolist(), edges["feature"].tolist()
+        by_edge = self._dictionary.strength[:, components, features].clip(0) * self._dictionary.rate[features]
+        sizes = pd.DataFrame(by_edge.T, edges["mechanism"], self._fit.steps).groupby(level=0).sum()
+        rows = sizes.div(token_shares, axis=0).stack().items()
+        return _table([(*key, size) for key, size in rows], _SIZES)
 
     def _describe(self, arrival: Arrival) -> dict[str, Any]:
         course, steps = arrival.course, self._fit.steps
@@ -113,6 +124,7 @@ class MechanismTables:
             "domain": arrival.domain,
             "faded": None if course.faded is None else steps[course.faded],
             "transient": course.transient,
+            "known_until": steps[-1],
         }
 
     def _origin(self, arrival: Arrival) -> dict[str, Any]:

@@ -196,7 +196,7 @@ class HookedCheckpoint:
         return writes
 
     def writes_in(self, run: Callable[[], Any]) -> Float[Tensor, "token width"]:
-        """Give what `read` does, for the one pass of the model that `run` makes."""
+        """Give what `read` does, for the one pass that `run` makes, and without the edits that it adds to them."""
         seen: dict[str, Tensor] = {}
         with _watching((tap.writer, partial(record, seen, tap)) for tap in self._taps):
             run()

@@ -74,7 +74,8 @@ class CircuitResults(RunBase):
         cases = {
             "sensitive but not needed": sensitive
             & (table["effect_high"] < table["floor"].clip(_SMALL * most["effect"])),
-            "needed but not sensitive": needed & (table["high"] < _SMALL * most["coefficient"]),
+            # A negative coefficient only shows that the checkpoint is far from a minimum.
+            "needed but not sensitive": needed & table["high"].between(0, _SMALL * most["coefficient"]),
         }
         disagreeing = pd.DataFrame(cases)
         return table.assign(disagreement=disagreeing.idxmax(axis=1).where(disagreeing.any(axis=1)))
@@ -98,7 +99,10 @@ def _carried(links: pd.DataFrame, parts: pd.DataFrame, column: str) -> pd.Series
 
 
 def _handovers(coverage: pd.DataFrame) -> list[tuple[str, str, int, int, float, float, float]]:
-    """Heads are compared by the effects of ablating them whole, and one leads only where that is clear."""
+    """Heads are compared by the effects of ablating them whole, and one leads only where that is clear.
+
+    A head that was not ablated at a step was not among the leading components there.
+    """
     effects = coverage.pivot(index="step", columns="component", values="whole")
     clear = coverage[coverage["coverage"].notna()]
     leaders = clear.loc[clear.groupby("step")["whole"].idxmax()].set_index("step")["component"]
@@ -107,8 +111,9 @@ def _handovers(coverage: pd.DataFrame) -> list[tuple[str, str, int, int, float, 
     successor, final, rows = leaders.iloc[-1], effects.iloc[-1], []
     for head in leaders[leaders != successor].unique():
         led = effects[head][leaders.index[leaders == head]]
-        if led.max() >= _ONCE_MATTERED * final[successor] and final[head] < led.max() / 2:
-            behind = effects.index[~(effects[successor] > effects[head])]
-            step = effects.index[effects.index > behind[-1]][0]
+        ahead = effects.index[effects[head] >= effects[successor].fillna(0)]
+        overtaken = len(ahead) and ahead[-1] < effects.index[-1]
+        if overtaken and led.max() >= _ONCE_MATTERED * final[successor] and not final[head] >= led.max() / 2:
+            step = effects.index[effects.index > ahead[-1]][0]
             rows.append((head, successor, step, led.idxmax(), led.max(), final[head], final[successor]))
     return rows

@@ -90,14 +90,14 @@ def _onset(history: pd.DataFrame, steps: Integer[np.ndarray, " step"]) -> int | 
     return None if len(before) < (steps < onset).sum() or uncaptured.any() else int(onset)
 
 
-def mechanism_use(effects: pd.DataFrame, steps: Sequence[int]) -> pd.DataFrame:
-    """For each mechanism, find the first step at which it is `used`, and the `task` for which it matters most.
+def mechanism_use(effects: pd.DataFrame, starts: pd.Series, steps: Sequence[int]) -> pd.DataFrame:
+    """For each mechanism, find the first step from its start at which it is `used`, and its leading `task`.
 
     Its `effect` on that task is the last step's, and `effect_onset` is the interpolated step at which half is reached.
     """
     rows = {}
     for mechanism, own in effects.groupby("mechanism"):
-        used = own[own["verdict"] == "used"]
+        used = own[(own["verdict"] == "used") & (own["step"] >= starts[mechanism])]
         rows[mechanism] = {"used": used["step"].min()}
         if len(final := used[used["step"] == effects["step"].max()]):
             task, effect = final.loc[final["effect"].idxmax(), ["task", "effect"]]

@@ -83,7 +83,8 @@ class InterpretationResults(CircuitResults):
         table = with_tuples(table, "components", "features", "related")
         if not self.has(names.MECHANISM_EFFECTS):
             return table
-        table = table.join(mechanism_use(self.mechanism_effects, self.about["steps"]), on="mechanism")
+        starts = table.set_index("mechanism")["start"]
+        table = table.join(mechanism_use(self.mechanism_effects, starts, self.about["steps"]), on="mechanism")
         if not self.has(names.LINKS):
             return table
         links = self.link_onsets

@@ -27,6 +27,8 @@ from tdyn.stages.readout import checkpoint_decoders
 def intervene_series(context: StageContext, source: ModelActivations, tasks: list[Task]) -> None:
     """A step whose checkpoint is gone keeps what was measured there, if that was for the same tasks."""
     stage = _Stage(context, source, tasks)
+    if not context.config.links.count:
+        context.on_leader(lambda _: context.store.withdraw(names.LINKS))
     missing = [index for index in stage.indices[::-1] if stage.lacks(source.steps[index])]
     context.group.wait()
     # The last goes first: what matters there is followed back, so that it can have an onset.

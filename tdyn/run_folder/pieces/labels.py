@@ -37,7 +37,9 @@ class StoredLabels:
 
     @property
     def attention_scores(self) -> pd.DataFrame:
-        return load_table(self._features, "heads").set_index("head")
+        """A step that was added to the fit has its own, and the last of those counts."""
+        pieces = [piece for piece in (self._features, *self._steps.values()) if (piece / "heads.parquet").is_file()]
+        return load_table(pieces[-1], "heads").set_index("head")
 
     def attention(self, heads: Collection[str] | None = None) -> dict[str, Integer[np.ndarray, " token"]]:
         """Load what `save_attention` saved, for these heads or for all. It is empty where there was no model."""

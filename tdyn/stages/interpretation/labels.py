@@ -16,6 +16,7 @@ from tdyn.interpret.phrases import find_phrases, phrase_surprisal
 from tdyn.interpret.roles import RoleMeter
 from tdyn.interpret.views import Views
 from tdyn.model.activations import Activations, ModelActivations
+from tdyn.model.hooked import HookedCheckpoint
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.pieces.labels import save_attention
@@ -37,13 +38,15 @@ def label_series(context: StageContext) -> None:
                 _label(source, fit, context.views, present[-1], folder)
 
     missing = [index for index in present if not store.holds(of_steps[source.steps[index]])]
+    # The features' piece has the attention of the step that was last when it was made.
+    attended_anew = present[-1] if store.holds(of_features) else None
     context.group.wait()
     context.on_leader(label)
     if own := context.group.share(missing):
         describer = _Describer(source, fit, context.views, load_table(store.folder / of_features.name, "phrases"))
         for index in source.each(own, "Measuring roles"):
             with store.writing(of_steps[source.steps[index]]) as folder:
-                save_tables(folder, describer.describe(index))
+                save_tables(folder, describer.describe(index, with_attention=index == attended_anew))
     context.group.wait()
     context.publish(names.LABELS, [piece.name for piece in (of_features, *of_steps.values()) if store.holds(piece)])
 
@@ -54,12 +57,16 @@ def _label(source: Activations, fit: StoredFit, views: Views, index: int, folder
     attention = {}
     if isinstance(source, ModelActivations):
         with source.hooked(index) as hooked:
-            attention = {head: distance.numpy() for head, distance in hooked.attended(source.ids).items()}
+            attention = _attention(hooked, source)
     strength = fit.arrays["strength"][fit.steps.index(step)]
     labels = label_code(code.values, strength, fit, views, attention)
     tables = {"labels": labels, "phrases": find_phrases(code, views), "heads": views.attention_scores(attention)}
     save_tables(folder, tables)
     save_attention(folder, attention)
+
+
+def _attention(hooked: HookedCheckpoint, source: ModelActivations) -> dict[str, Integer[np.ndarray, " token"]]:
+    return {head: distance.numpy() for head, distance in hooked.attended(source.ids).items()}
 
 
 def label_code(
@@ -90,19 +97,21 @@ class _Describer:
         self._source = source
         self._fit = fit
         self._phrases = phrases
-        self._view_names = [view.name for view in views.shared]
+        self._views = views
         folds = fit.code.token_latents.table["fold"].to_numpy()
         self._chosen = choose_tokens(folds != EXCLUDED, source.context, width=0)
         self._meter = RoleMeter(views.shared, folds, self._chosen, source.workspace.device)
         self._writes = source.workspace.zeros(int(self._chosen.sum()), source.layout.width)
 
-    def describe(self, index: int) -> dict[str, pd.DataFrame]:
+    def describe(self, index: int, with_attention: bool) -> dict[str, pd.DataFrame]:
         source, step = self._source, self._source.steps[index]
         tables = {"roles": self._roles(index)}
         if isinstance(source, ModelActivations):
             with source.hooked(index) as hooked:
                 tables["promoted"] = promoted_tokens(hooked, source.tokenizer, partial(self._fit.directions, step))
                 tables["phrases"] = pd.DataFrame({"surprisal": phrase_surprisal(hooked, source.ids, self._phrases)})
+                if with_attention:
+                    tables["heads"] = self._views.attention_scores(_attention(hooked, source))
         return tables
 
     def _roles(self, index: int) -> pd.DataFrame:
@@ -113,4 +122,4 @@ class _Describer:
             self._writes[filled : filled + len(chunk)] = stats.limit(chunk, layout)
             filled += len(chunk)
         roles = self._meter.measure(self._writes, layout) * (stats.scale > 0)[:, None]
-        return pd.DataFrame(roles.numpy(), columns=self._view_names)
+        return pd.DataFrame(roles.numpy(), columns=[view.name for view in self._views.shared])

@@ -51,6 +51,9 @@ def _name(context: StageContext, piece: Piece) -> None:
         maker = MechanismTables(fit, first, load_table(store.folder / names.LINEAGE, "events"))
         if extends:
             old = {name: load_table(store.folder / piece.name, name) for name in ("mechanisms", "edges", "sizes")}
+            shares = old["mechanisms"].set_index("mechanism")["domain"].map(finder.domain_sizes).astype(float).fillna(1)
+            sizes = pd.concat([old["sizes"], maker.sizes_of(old["edges"], shares)])
+            old["sizes"] = sizes.drop_duplicates(["mechanism", "step"])
             later = [arrival for arrival in arrivals if not maker.is_among(arrival, old["mechanisms"])]
             new = maker.tabulate(later, again, first_number=len(old["mechanisms"]))
             save_tables(folder, {name: pd.concat([old[name], new[name]]) for name in old})

@@ -79,17 +79,31 @@ def test_links_are_added_to_a_run_without_redoing_its_ablations(toy, out):
     assert {name.split("/")[0] for name in work} == {"links", "mechanism-effects"}
 
 
+def test_links_that_are_no_longer_sought_are_kept_as_earlier(toy, finished, out):
+    analysis = pipeline(toy, out, "links.count=0", "lineage.second_seed=false")
+    analysis.lineage()
+    analysis.intervene()
+    run = analysis.report()
+    assert not run.has("links")
+    assert run.earlier[-1].links.equals(finished.links)
+
+
 def test_a_link_is_dated_by_its_exact_effects():
     assert _formation(pd.Series([0, 0.01, 0.2, 0.8, 1], [0, 10, 20, 30, 40])) == (10, 25, 30)
     assert _formation(pd.Series([0.6, 0.7, 1], [0, 10, 20])) == (None, None, None)
     assert _formation(pd.Series([0, np.nan, 1], [0, 10, 20])) == (None, None, None)
 
 
-@pytest.mark.parametrize(("left", "wanted"), [(0.2, [("L0.H0", "L1.H0", 20, 10, 1.0, 0.2, 2.0)]), (0.9, [])])
-def test_a_job_is_handed_over_only_if_the_first_head_gives_it_up(left, wanted):
-    effects = {"L0.H0": [0, 1, 0.9, left], "L1.H0": [0, 0.1, 1.2, 2], "L1.H1": [0.05, 0, 0, 0]}
+@pytest.mark.parametrize(
+    ("left", "final", "unclear", "steps"),
+    [(0.2, 2, 0, [20]), (0.9, 2, 0, []), (np.nan, 2, 0, [20]), (0.3, 0.2, 0.3, [])],
+)
+def test_a_job_is_handed_over_only_if_the_first_head_gives_it_up(left, final, unclear, steps):
+    effects = {"L0.H0": [0, 1, 0.9, left], "L1.H0": [0, 0.1, 1.2, final], "L1.H1": [0.05, 0, 0, 0]}
     table = pd.DataFrame(effects, [0, 10, 20, 30]).melt(var_name="component", value_name="whole", ignore_index=False)
-    assert _handovers(table.reset_index(names="step").assign(coverage=1)) == wanted
+    table = table.reset_index(names="step").dropna()
+    found = _handovers(table.assign(coverage=np.where(table["whole"] == unclear, np.nan, 1)))
+    assert [row[:5] for row in found] == [("L0.H0", "L1.H0", step, 10, 1) for step in steps]
 
 
 def test_a_circuit_has_the_faithfulness_that_ablation_gives_it(finished, experiment):
@@ -125,6 +139,11 @@ def test_logits_under_an_ablation_give_its_effect(experiment):
     assert loss(**both) - loss() == pytest.approx(experiment.ablate(**both).effect, rel=1e-3)
 
 
+def test_downstream_does_not_count_a_parallel_heads_ablation_as_the_mlps_change(experiment):
+    alone, both = (experiment.downstream(components=names) for names in (["L0.H0"], ["L0.H0", "L1.H0"]))
+    pd.testing.assert_frame_equal(alone.query("component != 'L1.H0'").reset_index(drop=True), both, atol=1e-4)
+
+
 def test_downstream_finds_a_change_that_is_planted_in_a_later_write(experiment, monkeypatch):
     table = experiment.downstream(components="L0.MLP")
     assert set(table["component"]) == {"L1.H0", "L1.H1", "L1.MLP"}
@@ -132,6 +151,6 @@ def test_downstream_finds_a_change_that_is_planted_in_a_later_write(experiment, 
     index, writes = runner.hooked.layout.names.index(component), runner.writes.clone()
     edge = runner.edges([(index, feature)])[index].amount(torch.arange(len(writes)))
     writes[..., runner.hooked.layout.columns[index]] -= edge
-    monkeypatch.setattr(runner.hooked, "read", lambda _: writes.flatten(0, 1))
+    monkeypatch.setattr(runner.hooked, "writes_in", lambda _: writes.flatten(0, 1))
     first = experiment.downstream(components="L0.MLP").iloc[0]
     assert first[:3].tolist() == [component, feature, pytest.approx(-1, abs=0.03)]

@@ -75,6 +75,14 @@ def test_generation_is_the_same_with_a_cache_with_beams_and_with_padding(kind, t
     assert (cached - logits(plain, IDS[:, :5])).abs().max() > 0.1
 
 
+def test_scaling_what_is_absent_is_not_silent(analysis, finished, caplog, monkeypatch):
+    with analysis.steer(0, scale={int(finished.mask[0].any("component").argmin("feature")): 0}):
+        assert "changes nothing" in caplog.text
+    monkeypatch.setattr(type(finished), "edges_of", lambda *_: [])
+    with pytest.raises(InputError, match="no present edge at step 0"), analysis.steer(0, mechanisms={0: 0}):
+        pass
+
+
 def test_what_cannot_be_steered_is_named(analysis, finished):
     component, feature = np.argwhere(~finished.mask.values[-1])[0]
     for asked, message in [
