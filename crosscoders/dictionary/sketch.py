@@ -39,7 +39,7 @@ _MOST_GAIN = 0.7
 """Over all anchors, its weight grows by at most this share. More would only tile its write with more features."""
 _IMPORTANT = (0.1, 0.18)
 """Between these shares of the greatest importance, a component goes from no gain to `_IMPORTANT_GAIN`."""
-_IMPORTANT_GAIN = 1.1
+_IMPORTANT_GAIN = 1.45
 """An important component's weight grows by this share. More raises its coverage, and the others' FVU."""
 _IMPORTANT_SHARE = 0.17
 """All that is added for importance is at most this share of the variance, however many components matter."""
@@ -215,7 +215,7 @@ def _gains_for_importance(
     """
     least, full = _IMPORTANT
     wanted = ((importance / importance.max() - least) / (full - least)).clamp(0, 1) * _IMPORTANT_GAIN * len(gains)
-    lacking = (wanted * residual.clamp_max(1).square() - gains.sum(0)).clamp_min(0)
+    lacking = (wanted * residual.clamp_max(1) ** 4 - gains.sum(0)).clamp_min(0)
     affordable = _IMPORTANT_SHARE * len(gains) * layout.width
     return lacking * (affordable * reciprocal((lacking * layout.widths.to(lacking)).sum())).clamp_max(1)
 

@@ -49,6 +49,20 @@ def test_a_window_that_moves_on_keeps_its_features_and_scores_its_forecasts(seri
     assert "step 60" in " ".join(json.loads((out / "summary.json").read_text())["findings"])
 
 
+def test_attention_and_the_sizes_of_mechanisms_follow_a_continued_series(series, keep_only, finished, tmp_path):
+    keep_only(0, 30, 60, 90)
+    before = pipeline(series, tmp_path / "out").lineage().mechanisms
+    keep_only(90, 120, 150)
+    run = pipeline(series, tmp_path / "out").lineage()
+    pd.testing.assert_frame_equal(run.attention_scores, finished.attention_scores)
+    assert len(before) > 0
+    assert run.mechanisms[: len(before)].equals(before)
+    assert (before["known_until"] == 90).all()
+    name, feature = run.mechanism_edges.query("mechanism == 0")[["component", "feature"]].to_xarray().values()
+    sizes = run.strength.sel(component=name, feature=feature).clip(0).values @ run.firing_rate[feature]
+    np.testing.assert_allclose(run.mechanism_sizes[0] / run.mechanism_sizes[0][90], sizes / sizes[3], rtol=1e-4)
+
+
 def test_an_added_checkpoint_is_measured_as_tracking_would(toy, series, keep_only, tmp_path):
     keep_only(0, 30, 60)
     tracked = pipeline(series, tmp_path / "out").track(str(toy), tmp_path / "tracked")
