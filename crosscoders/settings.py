@@ -39,8 +39,11 @@ class Settings:
 
     @property
     def batch(self) -> int:
-        """A step on the code takes this many tokens: more with more features, so that each fires in most batches."""
-        return min(max(self.features, 1024), 4096)
+        """A step on the code takes this many tokens: more with more features, so that each fires in most batches.
+
+        With half as many, the code is as good, and a few features in a hundred fewer recur under another seed.
+        """
+        return min(max(2 * self.features, 1024), 4096)
 
     def least_memory(self, width: int) -> int:
         """Count the bytes that cannot move to disk: one checkpoint's sums by fold, the Gram matrices and inverses."""

@@ -60,7 +60,7 @@ _RISE = 0.3
 """The most that a batch may have rises geometrically to the final number over this share of the steps."""
 _LEVELS = 12
 """A batch has one of this many numbers, from the first to the most, so that the leading features must stand alone."""
-_LEVELS_UNTIL = 0.9
+_LEVELS_UNTIL = 0.92
 """After this share of the steps every batch has the final number. Sooner would let the features drift apart again."""
 
 _REVIVALS = 20

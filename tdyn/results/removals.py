@@ -54,8 +54,9 @@ def on_grid(table: pd.DataFrame, measured: xr.DataArray, features: xr.DataArray)
     """Lay out a table that is indexed by `KEYS`. A feature without a row is absent, and an unmeasured step is NaN."""
     axes = [measured["task"].values, measured["step"].values, features.values]
     grid, shape = pd.MultiIndex.from_product(axes), tuple(map(len, axes))
+    rows = table.index.get_indexer(grid).reshape(shape)  # −1 where there is none, which takes what is appended
     arrays = {
-        name: (KEYS, column.reindex(grid, fill_value="absent" if name == "method" else 0).to_numpy().reshape(shape))
+        name: (KEYS, np.append(column.to_numpy(), "absent" if name == "method" else 0)[rows])
         for name, column in table.items()
     }
     return xr.Dataset(arrays, dict(zip(KEYS, axes, strict=True))).where(measured)
