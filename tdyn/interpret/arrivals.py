@@ -23,15 +23,15 @@ _LEAST_WINDOW, _WINDOWS = 3, 8
 """An arrival takes at most this many intervals, or one part in this many of a long series. Slower change is drift."""
 _CLEAR = 4.0
 """An edge must rise by this many standard errors. Fewer would add up the noise of thousands of edges."""
-_LEAST_SIZE = 0.06
+_LEAST_SIZE = 0.08
 """A group must come to explain this share of one component's write. Smaller ones recur less, and are many."""
 _LEAST_PART = 0.025
 """Further components join it with this share."""
-_LEAST_ATTENDING = 0.01
+_LEAST_ATTENDING = 0.005
 """This share is enough in a head that attends as the view says while its role doubles, which is evidence too."""
 _BORNE_OUT = 0.25
 """The component's role must be this share of a group's size, or else the features only stand in for something else."""
-_DOMAIN_LEAD = 2.0
+_DOMAIN_LEAD = 1.5
 """A domain's features must gain this many times what the others do, or the change is not the domain's own."""
 _MOST_DOMAIN_RATE = 0.1
 """They fire on at most this share of its tokens. Denser ones only say which text this is, and seldom recur."""
