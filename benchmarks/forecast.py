@@ -14,7 +14,7 @@ import typer
 from sklearn.isotonic import IsotonicRegression
 
 from tdyn import Pipeline, brier_skill, load_config, open_run, score_predictions
-from tdyn.results.scores import input_gains, score_novelty
+from tdyn.results.derived.scores import input_gains, score_novelty
 from tdyn.toy.config import ToyConfig
 from tdyn.toy.training import train_toy
 

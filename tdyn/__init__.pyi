@@ -7,8 +7,8 @@ from .config.schema import load_config as load_config
 from .inputs.exposure.trainer_callback import ExposureCallback as ExposureCallback
 from .pipeline import Pipeline as Pipeline
 from .report.write_up import report_run as report_run
-from .results.effects import relative_indirect_effect as relative_indirect_effect
+from .results.derived.effects import relative_indirect_effect as relative_indirect_effect
+from .results.derived.scores import brier_skill as brier_skill
+from .results.derived.scores import score_predictions as score_predictions
 from .results.run import Run as Run
 from .results.run import open_run as open_run
-from .results.scores import brier_skill as brier_skill
-from .results.scores import score_predictions as score_predictions

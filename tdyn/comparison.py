@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tdyn.config.views import NO_VIEW
-from tdyn.results.effects import halfway_step
+from tdyn.results.derived.effects import halfway_step
 from tdyn.results.interpretation import lasting
 from tdyn.results.run import Run
 

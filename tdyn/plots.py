@@ -12,7 +12,7 @@ import xarray as xr
 from plotly.subplots import make_subplots
 
 from crosscoders import InputError
-from tdyn.results.counts import edges_by_domain, events_by_step
+from tdyn.results.derived.counts import edges_by_domain, events_by_step
 from tdyn.results.run import Run
 
 _CALIBRATION_BINS = 10

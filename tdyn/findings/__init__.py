@@ -10,7 +10,7 @@ from tdyn.findings.mechanisms import describe_mechanisms, describe_missed
 from tdyn.findings.outliers import describe_outliers
 from tdyn.findings.presence import describe_presence
 from tdyn.findings.use import describe_heads, describe_use
-from tdyn.results.counts import edges_by_domain, events_by_step
+from tdyn.results.derived.counts import edges_by_domain, events_by_step
 from tdyn.results.run import Run
 from tdyn.run_folder import names
 

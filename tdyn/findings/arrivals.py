@@ -10,7 +10,7 @@ from tdyn.findings.finding import Finding, counted
 from tdyn.findings.presence import LEAST_FEATURES
 from tdyn.inputs.exposure.table import mix_changes
 from tdyn.inputs.probe.domains import domain_features
-from tdyn.results.counts import edges_by_domain
+from tdyn.results.derived.counts import edges_by_domain
 from tdyn.results.run import Run
 
 _CHECKPOINTS_AFTER = 3

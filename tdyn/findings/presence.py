@@ -4,7 +4,7 @@ import numpy as np
 
 from tdyn.findings.finding import Finding, counted
 from tdyn.inputs.probe.domains import domain_features
-from tdyn.results.counts import edges_by_domain
+from tdyn.results.derived.counts import edges_by_domain
 from tdyn.results.run import Run
 
 LEAST_FEATURES = 5

@@ -13,7 +13,7 @@ import pandas as pd
 from tdyn.config.schema import WandbConfig
 from tdyn.digest import digest, digest_table
 from tdyn.progress import logger
-from tdyn.results.counts import edges_by_domain, events_by_step
+from tdyn.results.derived.counts import edges_by_domain, events_by_step
 from tdyn.results.run import Run
 from tdyn.run_folder import names
 from tdyn.run_folder.store import Store

@@ -7,7 +7,7 @@ import pandas as pd
 from tdyn.causal.circuits.links import links_to_follow
 from tdyn.causal.circuits.paths import LINK
 from tdyn.results.base import RunBase
-from tdyn.results.effects import halfway_step
+from tdyn.results.derived.effects import halfway_step
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.tables import load_table
 

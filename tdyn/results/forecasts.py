@@ -9,8 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from tdyn.results.base import RunBase
+from tdyn.results.derived.scores import input_gains, score_novelty, score_predictions
 from tdyn.results.judgements import Judgement
-from tdyn.results.scores import input_gains, score_novelty, score_predictions
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.forecasts import StoredForecast, stored_forecasts
 from tdyn.run_folder.pieces.tables import load_table

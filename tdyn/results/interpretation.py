@@ -13,7 +13,7 @@ from tdyn.interpret.changes import rank_changes
 from tdyn.interpret.learned_phrases import date_phrases
 from tdyn.results.base import check_known, with_tuples
 from tdyn.results.circuits import CircuitResults
-from tdyn.results.effects import mechanism_use
+from tdyn.results.derived.effects import mechanism_use
 from tdyn.results.judgements import Judgement
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.labels import StoredLabels

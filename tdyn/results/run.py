@@ -15,18 +15,18 @@ from crosscoders.presence import to_mask
 from crosscoders.strength import total_fvu
 from tdyn.causal.significance import add_verdicts
 from tdyn.results.base import check_known, with_tuples
-from tdyn.results.effects import (
+from tdyn.results.derived.effects import (
     audit_screen,
     component_onsets,
     edge_effects,
     feature_timeline,
     relative_indirect_effect,
 )
+from tdyn.results.derived.refinement import refine_events
+from tdyn.results.derived.removals import feature_removals
 from tdyn.results.forecasts import ForecastResults
 from tdyn.results.interpretation import InterpretationResults
 from tdyn.results.judgements import Judgement
-from tdyn.results.refinement import refine_events
-from tdyn.results.removals import feature_removals
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.tables import TracedSteps, load_traced_steps
 

@@ -7,7 +7,7 @@ import torch
 
 from tdyn.causal.significance import add_verdicts, estimate, is_rare
 from tdyn.causal.two_stage_test import TwoStageTest
-from tdyn.results.effects import audit_screen
+from tdyn.results.derived.effects import audit_screen
 
 
 def test_intervals_cover_the_truth():

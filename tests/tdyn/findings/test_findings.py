@@ -5,7 +5,7 @@ from tdyn.findings.arrivals import sudden_falls
 from tdyn.findings.use import describe_head
 from tdyn.inputs.exposure.table import Exposure, mix_changes
 from tdyn.inputs.probe.domains import domain_features
-from tdyn.results.effects import component_onsets
+from tdyn.results.derived.effects import component_onsets
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import pytest
 import xarray as xr
 
 from tdyn import relative_indirect_effect
-from tdyn.results.effects import audit_screen, component_onsets, edge_effects, feature_timeline
-from tdyn.results.refinement import refine_events
-from tdyn.results.removals import feature_removals
+from tdyn.results.derived.effects import audit_screen, component_onsets, edge_effects, feature_timeline
+from tdyn.results.derived.refinement import refine_events
+from tdyn.results.derived.removals import feature_removals
 
 
 def test_relative_effects_are_shares_and_undefined_without_an_effect(finished):

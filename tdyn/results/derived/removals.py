@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from tdyn.causal.significance import is_unseen
-from tdyn.results.effects import measured_steps
+from tdyn.results.derived.effects import measured_steps
 
 KEYS = ["task", "step", "feature"]
 

@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 from jaxtyping import Bool, Float
 
-from tdyn.results.removals import KEYS, on_grid
+from tdyn.results.derived.removals import KEYS, on_grid
 
 _COPIED = {"effect": "effect", "method": "method", "edge": "largest_edge"}
 """Events get a column of each of these names, before and after, from that variable of the removals."""

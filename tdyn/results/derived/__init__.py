@@ -1,0 +1,1 @@
+"""Tables that are worked out from the stored ones."""
