@@ -6,16 +6,17 @@ import pandas as pd
 
 from tdyn.causal.circuits.circuit import INPUT_WORDS
 from tdyn.causal.circuits.links import between_heads
+from tdyn.causal.circuits.paths import LINK
 from tdyn.findings.finding import Finding, counted
 from tdyn.interpret.mechanisms import HEAD_NAMES
 from tdyn.interpret.views import listed
-from tdyn.results.interpretation import lasting
+from tdyn.results.circuits import UNFORMED
 from tdyn.results.run import Run
 
 _LEADING, _BETWEEN_HEADS, _OTHERS = 2, 6, 2
 """So many inputs lead if their links formed within the series, and so many are described of each sort."""
 _SOURCES, _LEAST_SOURCE = 3, 0.2
-"""An input's finding names this many sources, of those with this share of the largest one's effect."""
+"""An input's finding names this many sources, of those with this share of the largest effect. To lead needs as much."""
 _CARRIES = 0.4
 """A link is said to carry a mechanism whose features alone give this share of its effect."""
 
@@ -27,31 +28,36 @@ def describe_links(run: Run) -> list[Finding]:
         inputs = links[between_heads(links) == of_heads].groupby(["target", "via"], sort=False)
         for rank, (_, into) in enumerate(list(inputs)[:count]):
             into = into[into["effect"] >= _LEAST_SOURCE * into["effect"].max()][:_SOURCES]
-            text = " ".join(_describe_link(run, link, first=not at) for at, link in enumerate(into.itertuples()))
-            leads = of_heads and rank < _LEADING and pd.notna(into["before"].iloc[0])
+            text = " ".join(_describe_link(run, link) for link in into.itertuples())
+            matters = into["effect"].iloc[0] >= _LEAST_SOURCE * links["effect"][between_heads(links)].max()
+            leads = of_heads and rank < _LEADING and matters and pd.notna(into["before"].iloc[0])
             findings.append(Finding.shown_in("links", text).leads(leads))
     return findings
 
 
-def _describe_link(run: Run, link: Any, first: bool) -> str:
+def _describe_link(run: Run, link: Any) -> str:
+    """A link is dated on one task, so the sentence says which, and whether another had it before."""
     what, carried = _what_is_read(run, link)
-    reader, through = (link.target, f" through its {INPUT_WORDS[link.via]}") if first else ("It", "")
-    through *= link.via != "mlp"
-    if pd.notna(link.before):
-        text = f"{reader} began to read {what}{through} between steps {link.before} and {link.after}."
+    path = what if link.via == "mlp" else f"{what} through its {INPUT_WORDS[link.via]}"
+    if pd.isna(link.before):
+        text = f"{link.target} reads {path}"
     else:
-        text = f"{reader} reads {what}{through}."
-    last = run.links["step"].max()
-    text += f" Cutting that path costs {link.effect:.2g} ({link.low:.2g} to {link.high:.2g}) on {link.task}"
-    return text + (f" at step {last}" if first else "") + (f", and {carried:.2g} for those alone." if carried else ".")
+        earlier = _rows_of(run.links, link).query("confirmed and step <= @link.before")
+        verb = "came to rely more on" if (earlier["effect"] >= UNFORMED * link.effect).any() else "began to read"
+        text = f"{link.target} {verb} {path} between steps {link.before} and {link.after}"
+    text = f"On {link.task}, {text}. Cutting that path costs {link.effect:.2g} ({link.low:.2g} to {link.high:.2g})"
+    return f"{text} at step {run.links['step'].max()}" + (f", and {carried:.2g} for those alone." if carried else ".")
+
+
+def _rows_of(table: pd.DataFrame, link: Any) -> pd.DataFrame:
+    return table[(table[LINK] == [link.source, link.target, link.via]).all(axis=1)]
 
 
 def _what_is_read(run: Run, link: Any) -> tuple[str, float | None]:
     """Name the source by the mechanism that the link carries, if there is one, and give that one's effect."""
-    mechanisms = lasting(run.mechanisms).set_index("mechanism") if getattr(link, "mechanisms", ()) else pd.DataFrame()
-    for number in filter(mechanisms.index.__contains__, getattr(link, "mechanisms", ())):
-        own = "source == @link.source and target == @link.target and via == @link.via and mechanism == @number"
-        effect, mechanism = run.link_mechanisms.query(own)["effect"].item(), mechanisms.loc[number]
+    if getattr(link, "mechanisms", ()):
+        effect = _rows_of(run.link_mechanisms, link).set_index("mechanism")["effect"][link.mechanisms[0]]
+        mechanism = run.mechanisms.set_index("mechanism").loc[link.mechanisms[0]]
         if effect >= _CARRIES * link.effect:
             if mechanism["view"] in HEAD_NAMES:
                 return f"{link.source}'s {HEAD_NAMES[mechanism['view']].removesuffix(' head')} features", effect

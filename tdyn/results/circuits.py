@@ -11,7 +11,7 @@ from tdyn.results.derived.effects import halfway_step
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.tables import load_table
 
-_UNFORMED = 0.1
+UNFORMED = 0.1
 """A link has not begun to form while it has less than this share of its last effect."""
 _ONCE_MATTERED = 0.2
 """A head that hands a job on must once have had this share of the effect that the next has in the end."""
@@ -87,7 +87,7 @@ def _formation(history: pd.Series) -> tuple[int | None, int | None, int | None]:
         return None, None, None
     final = history.dropna().iloc[-1]
     after = int((history >= final / 2).idxmax())
-    unformed = history.index[(history < _UNFORMED * final) & (history.index < after)]
+    unformed = history.index[(history < UNFORMED * final) & (history.index < after)]
     return (int(unformed[-1]) if len(unformed) else None), onset, after
 
 

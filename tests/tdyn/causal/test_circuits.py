@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tdyn import InputError
+from tdyn.findings.circuits import describe_links
 from tdyn.results.circuits import _formation, _handovers
 from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.store import Store
@@ -42,7 +44,8 @@ def test_a_confirmed_link_is_followed_through_the_series_and_reported(finished):
     summary = json.loads((finished.folder / "summary.json").read_text())
     assert [row["effect"] for row in summary["links"]] == followed["effect"].tolist()
     largest = followed.iloc[0]
-    assert any(text.startswith(largest["target"]) and largest["source"] in text for text in summary["findings"])
+    opening = f"On {largest['task']}, {largest['target']} "
+    assert any(text.startswith(opening) and largest["source"] in text for text in summary["findings"])
     for mechanism in finished.mechanisms.itertuples():
         wanted = followed[followed["target"].isin(mechanism.components)]
         assert mechanism.inputs == tuple(wanted[LINK].itertuples(index=False, name=None))
@@ -86,6 +89,15 @@ def test_links_that_are_no_longer_sought_are_kept_as_earlier(toy, finished, out)
     run = analysis.report()
     assert not run.has("links")
     assert run.earlier[-1].links.equals(finished.links)
+
+
+@pytest.mark.parametrize(("earlier", "verb"), [(0.01, "began to read"), (0.5, "came to rely more on")])
+def test_a_link_that_another_task_had_before_is_not_said_to_begin(earlier, verb):
+    link = {"task": "new", "source": "L0.H0", "target": "L1.H1", "via": "k", "effect": 1.0, "confirmed": True}
+    links = pd.DataFrame([link | {"step": 30}, link | {"task": "old", "step": 10, "effect": earlier}])
+    run = SimpleNamespace(links=links, link_onsets=links[:1].assign(low=0.9, high=1.1, before=10, after=20))
+    (finding,) = describe_links(run)
+    assert finding.text.startswith(f"On new, L1.H1 {verb} L0.H0 through its key between steps 10 and 20. Cutting")
 
 
 def test_a_link_is_dated_by_its_exact_effects():
