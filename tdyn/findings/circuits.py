@@ -42,8 +42,9 @@ def _describe_link(run: Run, link: Any) -> str:
     if pd.isna(link.before):
         text = f"{link.target} reads {path}"
     else:
-        earlier = _rows_of(run.links, link).query("confirmed and step <= @link.before")
-        verb = "came to rely more on" if (earlier["effect"] >= UNFORMED * link.effect).any() else "began to read"
+        earlier = _rows_of(run.links, link).query("step <= @link.before")
+        had_it = earlier["effect"].fillna(earlier["screened"]).max() >= UNFORMED * link.effect
+        verb = "came to rely more on" if had_it else "began to read"
         text = f"{link.target} {verb} {path} between steps {link.before} and {link.after}"
     text = f"On {link.task}, {text}. Cutting that path costs {link.effect:.2g} ({link.low:.2g} to {link.high:.2g})"
     return f"{text} at step {run.links['step'].max()}" + (f", and {carried:.2g} for those alone." if carried else ".")

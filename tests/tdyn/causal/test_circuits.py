@@ -93,7 +93,7 @@ def test_links_that_are_no_longer_sought_are_kept_as_earlier(toy, finished, out)
 
 @pytest.mark.parametrize(("earlier", "verb"), [(0.01, "began to read"), (0.5, "came to rely more on")])
 def test_a_link_that_another_task_had_before_is_not_said_to_begin(earlier, verb):
-    link = {"task": "new", "source": "L0.H0", "target": "L1.H1", "via": "k", "effect": 1.0, "confirmed": True}
+    link = {"task": "new", "source": "L0.H0", "target": "L1.H1", "via": "k", "effect": 1.0, "screened": 0.3}
     links = pd.DataFrame([link | {"step": 30}, link | {"task": "old", "step": 10, "effect": earlier}])
     run = SimpleNamespace(links=links, link_onsets=links[:1].assign(low=0.9, high=1.1, before=10, after=20))
     (finding,) = describe_links(run)
