@@ -53,6 +53,8 @@ _DECAY = 0.5
 """The rate falls to 0 over this last share of the steps, which trades progress for less noise."""
 _ENCODER_DECAY = 1.5
 """This decoupled weight decay clears the encoder of what its start and the batches' noise have left in it."""
+_FULL_DECAY_RANK = 512
+"""Below this rank the decay falls as √rank. It holds each weight under 1 / decay, and fewer weights must be larger."""
 
 _FIRST_ACTIVE = 3
 """Training starts with this many features on a token, so that common, distinct ones settle first under any seed."""
@@ -97,8 +99,9 @@ def train_autoencoder(
         return take_rows(sketch.coordinates, drawn, workspace.device)
 
     autoencoder = _initial_autoencoder(draw(max(settings.features, settings.batch)), settings, generator)
+    decay = _ENCODER_DECAY * min(sketch.coordinates.shape[1] / _FULL_DECAY_RANK, 1) ** 0.5
     groups = [
-        {"params": [autoencoder.encoder], "weight_decay": _ENCODER_DECAY},
+        {"params": [autoencoder.encoder], "weight_decay": decay},
         {"params": [autoencoder.encoder_bias, autoencoder.decoder, autoencoder.decoder_bias], "weight_decay": 0},
     ]
     optimiser = torch.optim.AdamW(groups, betas=_ADAM_BETAS, eps=1e-12, fused=True)

@@ -62,10 +62,11 @@ class Steering:
     ) -> None:
         self._factors, self._amounts = np.ones(mask.shape, np.float32), np.zeros(mask.shape, np.float32)
         for target, factor in scale:
+            factor = _number(factor, target)
             if not (edges := edges_named(target, layout, mask)):
                 logger.warning("No component holds feature %s at this step, so scaling it changes nothing.", target)
             for edge in edges:
-                self._factors[edge] *= _number(factor, target)
+                self._factors[edge] *= factor
         for target, amount in add.items():
             if not (edges := edges_named(target, layout, mask)):
                 raise InputError(f"no component holds feature {target} at this step, so it has no direction to add")

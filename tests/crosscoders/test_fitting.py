@@ -23,6 +23,12 @@ def test_features_and_mask_are_recovered(strengths):
     assert recovery.mask_f1 >= 0.95
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_no_feature_is_lost_from_data_of_low_rank(seed):
+    writes = torch.eye(32)[torch.randint(15, (8192,), generator=torch.Generator().manual_seed(seed))]
+    assert crosscoders.fit([{"L0.MLP": writes}], features=24, active=1, steps=400, seed=seed, workspace=CPU).fvu < 0.01
+
+
 def test_planted_hump_has_no_gap_at_the_threshold():
     octaves = (plant(strengths="hump", tokens=4096).strength * 8).log2()
     counts = torch.histc(octaves, bins=8, min=-4, max=4)

@@ -62,7 +62,7 @@ def test_contexts_are_the_strongest_tokens_in_their_text(toy, finished):
 
 def test_only_what_depends_on_a_change_is_redone(series, out):
     assert redone(out, pipeline(series, out).run) == set()
-    ablations = {f"{result}/step-{step}" for step in STEPS for result in ("intervene", "mechanism-effects")}
+    ablations = {f"{result}/step-{step}" for step in STEPS for result in ("intervene", "links", "mechanism-effects")}
     fit = {"fit", "labels/features", *(f"labels/step-{step}" for step in STEPS)}
     assert redone(out, pipeline(series, out, "intervene.edges=1").run) == ablations
     assert redone(out, pipeline(series, out, "dictionary.threshold=0.1").fit) == fit
@@ -147,7 +147,8 @@ def test_an_interrupted_stage_resumes_to_the_same_result(toy, finished, tmp_path
             pipeline(toy, tmp_path).intervene()
     assert not open_run(tmp_path).has("intervene")
     shutil.rmtree(tmp_path / "cache")
-    assert redone(tmp_path, pipeline(toy, tmp_path).intervene) == {"intervene/step-0", "intervene/step-30"}
+    left = {f"{result}/step-{step}" for result in ("intervene", "links") for step in (0, 30)}
+    assert redone(tmp_path, pipeline(toy, tmp_path).intervene) == left
     assert open_run(tmp_path).effects.equals(finished.effects)
 
 

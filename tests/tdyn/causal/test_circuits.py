@@ -111,7 +111,7 @@ def test_a_link_is_dated_by_its_exact_effects():
     [(0.2, 2, 0, [20]), (0.9, 2, 0, []), (np.nan, 2, 0, [20]), (0.3, 0.2, 0.3, [])],
 )
 def test_a_job_is_handed_over_only_if_the_first_head_gives_it_up(left, final, unclear, steps):
-    effects = {"L0.H0": [0, 1, 0.9, left], "L1.H0": [0, 0.1, 1.2, final], "L1.H1": [0.05, 0, 0, 0]}
+    effects = {"L0.H0": [0, 1, 0.9, left], "L1.H0": [0, 0.1, 1.2, final], "L1.H1": [0.01, 0, 0, 0]}
     table = pd.DataFrame(effects, [0, 10, 20, 30]).melt(var_name="component", value_name="whole", ignore_index=False)
     table = table.reset_index(names="step").dropna()
     found = _handovers(table.assign(coverage=np.where(table["whole"] == unclear, np.nan, 1)))

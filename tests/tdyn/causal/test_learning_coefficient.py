@@ -51,7 +51,9 @@ def test_coefficients_are_set_beside_ablations_and_more_steps_only_add(toy, fini
     with both.experiment("loss:sums") as experiment:
         wanted = experiment.ablate(components="L1.H1").effect
     assert table["effect"][150] == pytest.approx(wanted, abs=1e-5)
-    assert table["coefficient"][150] > 3 * abs(table["coefficient"][0])
+    # An untrained model is far from a minimum, so sampling lowers its loss.
+    assert table["coefficient"][0] < min(0, table["coefficient"][150])
+    assert table["disagreement"].isna()[0]
     assert any(text.startswith("On loss:sums, the learning coefficient of L1.H1 is") for text in findings(run))
     assert not run.earlier
 

@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
@@ -84,7 +85,9 @@ def test_an_analysis_is_one_run_with_its_config_tables_and_report(toy, out, monk
     }
     assert set(tables) == TABLES - {"mechanism_effects"}  # they were of the first lineage
     assert max(len(table["data"]) for table in tables.values()) == 20
-    assert all(row[-1].startswith("[") for row in tables["features"]["data"])
+    features = pd.DataFrame(tables["features"]["data"], columns=tables["features"]["columns"])
+    assert features["tokens"].str.startswith("[").all()
+    assert features["label"].notna().all()
 
 
 def test_an_offline_log_is_whole_and_replaces_only_its_own_files(toy, out, tmp_path):
