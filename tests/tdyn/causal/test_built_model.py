@@ -38,7 +38,8 @@ def build(tells_apart):
     for norm in block.post_attention_layernorm, inner.final_layer_norm:
         norm.weight += constant.std(correction=0)
     given = {word: axis(index) for index, word in enumerate(WORDS)}
-    written = {word: axis(16 + index) for index, word in enumerate(WORDS)}
+    # Some words write nothing. If all did, any one of them could be the code's origin and have no feature.
+    written = {word: axis(16 + index) * (word in CLASSES) for index, word in enumerate(WORDS)}
     if not tells_apart:
         written["nay"] = written["yea"]
     for index, word in enumerate(WORDS):
