@@ -129,7 +129,7 @@ def _contained(model: Module, masks: Masks) -> Iterator[None]:
     """devinterp seeds every global generator, prints bars, and only warns of a failed chain. None of that leaks."""
     states = random.getstate(), np.random.get_state()
     frozen = [weights for name, weights in model.named_parameters() if name in masks and not weights.requires_grad]
-    devices = [weights.device for weights in list(model.parameters())[:1] if weights.is_cuda]
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         for weights in frozen:
             weights.requires_grad_()
