@@ -1,6 +1,6 @@
 """Circuits, steering and exports, on a folder that has a fit.
 
-python benchmarks/circuits.py circuit CONFIG --out DIR --task TASK   coverage, links, and size against faithfulness
+python benchmarks/circuits.py circuit CONFIG --out DIR --task TASK   links, and size against faithfulness
 python benchmarks/circuits.py phrase CONFIG PAIRS --out DIR          removing and adding the leading learned phrase
 python benchmarks/circuits.py export CONFIG COMPONENT... --out DIR   fidelity as stated, and as SAELens measures it
 """
