@@ -38,7 +38,7 @@ def plan(config: Path, out: Path, small: bool) -> list[Step]:
     def benchmark(name: str, *arguments: object) -> list[object]:
         return [BENCHMARKS / f"{name}.py", *arguments]
 
-    parity = ["-m", "pytest", "-q", "--tb=short", BENCHMARKS.parent / "tests" / "test_cuda.py"]
+    parity = ["-m", "pytest", "-q", "--tb=short", *sorted((BENCHMARKS.parent / "tests").glob("test_cuda*.py"))]
     large_sizes = ["--steps", 16, "--tokens", 4096, "--features", 128] if small else []
     tokens, features = (2048, 64) if small else (2**19, 16384)
     reference, large, peer, pythia = (out / name for name in ("reference", "large", "peer", "pythia"))

@@ -22,6 +22,7 @@ from crosscoders.dictionary.shared_encoder import SharedEncoder
 from crosscoders.dictionary.sketch import choose_anchors, sketch
 from crosscoders.dictionary.training import train_autoencoder
 from crosscoders.errors import InputError
+from crosscoders.footprint import Footprint
 from crosscoders.presence.inference import Presence, infer_presence
 from crosscoders.presence.mask import to_mask
 from crosscoders.priors import Family
@@ -187,14 +188,16 @@ def learn_code(
         raise InputError("the activations are the same on every token, so there is nothing to fit")
     anchors = {varying[at]: series_stats[varying[at]] for at in choose_anchors(exposure[varying], settings.anchors)}
     training = is_training(folds)
-    projected = sketch(source, anchors, training, settings.rank, generator, workspace, importance)
+    footprint = Footprint.of(source, settings, len(series_stats), workspace)
+    projected = sketch(source, anchors, training, footprint, generator, workspace, importance)
     autoencoder, curve = train_autoencoder(projected, training.nonzero()[:, 0], settings, generator, workspace)
     encoder = calibrate(autoencoder, projected.coordinates, folds, settings.active, generator, workspace)
     values = encode(encoder, projected.coordinates, folds, workspace)
-    gram = LatentMoments(values, folds, source, workspace.device).gram[:FOLDS].sum(0)
-    into = find_duplicates(gram, autoencoder.decoder)
+    projection = projected.projection
+    del projected  # the Gram matrices need the room
+    into = find_duplicates(LatentMoments(values, folds, source, workspace.device).gram, autoencoder.decoder)
     if keep:
-        keep(SharedEncoder(projected.projection, encoder, into), curve)
+        keep(SharedEncoder(projection, encoder, into), curve)
     return Latents(merge_copies(values, into, np.ones(len(into))), folds, tuple(merged_groups(into)))
 
 
@@ -235,7 +238,7 @@ def solve(
         )
         masked_error, direction_change = _solve_on_mask(meter, queue, summaries, presence, keep)
     moments = meter.latent_moments
-    unidentified = find_unidentified(moments.gram[:FOLDS].sum(0), moments.squares[:FOLDS].sum(0))
+    unidentified = find_unidentified(moments.gram, moments.squares[:FOLDS].sum(0))
     return Solution(
         layout=source.layout,
         settings=settings,

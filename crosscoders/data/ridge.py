@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.linalg import cholesky, solve_triangular
 
 from crosscoders.runtime.workspace import Workspace
-from crosscoders.sparse import CsrPattern
+from crosscoders.sparse import entries_of
 from crosscoders.tensors import cut_spans
 
 _PANEL = 512
@@ -30,9 +30,7 @@ class StreamingRidge:
     def add(self, inputs: Float[Tensor, "token width"], codes: csr_array) -> None:
         if not len(inputs):
             return
-        entries = csr_array(codes.T).tocoo()
-        rows, columns, values = (torch.from_numpy(array).to(self._device) for array in (*entries.coords, entries.data))
-        pattern = CsrPattern.of(rows, columns, codes.shape[1])
+        pattern, values = entries_of(csr_array(codes.T), self._device)
         pattern.add_product(self._cross, values, inputs)
         self._code_sum += pattern.sums(values)
         self._input_sum += inputs.sum(0)

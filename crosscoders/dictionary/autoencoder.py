@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from crosscoders.sparse import CsrPattern, places_above
+from crosscoders.sparse import CsrPattern, kth_largest, places_above
 
 _HINT_MARGIN = 0.9
 """The search starts at this share of the hint. Lower sorts more scores, and higher must more often start again."""
@@ -57,8 +57,19 @@ def batch_top_k(scores: Float[Tensor, "token feature"], active: float, hint: flo
     values = scores.flatten().index_select(0, places)
     threshold = 0.0
     if len(places) > wanted:
-        threshold = float(values.kthvalue(len(places) - wanted).values)
+        threshold = kth_largest(values, wanted + 1)
         kept = places_above(values, threshold)
         places = places.index_select(0, kept)
         values = values.index_select(0, kept)
     return TopK(CsrPattern.at(places, scores.shape), values, threshold)
+
+
+def padded_top_k(scores: Float[Tensor, "token feature"], active: float) -> tuple[CsrPattern, Float[Tensor, " entry"]]:
+    """Give the code of `batch_top_k`, with further entries of 0.
+
+    The number of entries is then known beforehand, so the host need not wait for a GPU to count them.
+    """
+    largest, places = scores.flatten().topk(round(active * len(scores)) + 1, sorted=False)
+    places, order = places.sort()
+    values = largest.where(largest > largest.min().clamp_min(0), 0)
+    return CsrPattern.at(places, scores.shape), values.index_select(0, order)

@@ -43,7 +43,7 @@ def merge_copies(
 ) -> csr_array:
     """Add each column, weighted, to the one that it goes into, and leave its own empty."""
     count = len(into)
-    if (into == np.arange(count)).all() and weights[codes.indices].all():
+    if (into == np.arange(count)).all() and (weights != 0)[codes.indices].all():
         return codes
     return codes @ csr_array((weights.astype(np.float32), (np.arange(count), into)), shape=(count, count))
 

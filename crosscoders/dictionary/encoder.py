@@ -12,12 +12,11 @@ from torch import Tensor
 from crosscoders.data.folds import EXCLUDED, is_training
 from crosscoders.dictionary.autoencoder import SparseAutoencoder, batch_top_k
 from crosscoders.dictionary.training import SHRINKAGE
+from crosscoders.footprint import ENCODED_AT_ONCE
 from crosscoders.runtime.workspace import Workspace, take_rows
-from crosscoders.sparse import CsrPattern, places_above
+from crosscoders.sparse import CsrPattern, kth_largest, places_above
 from crosscoders.tensors import cut_spans
 
-BATCH = 4096
-"""This many tokens are encoded at once, which bounds the dense [token, feature] scores."""
 _CANDIDATES_PER_ACTIVE = 1.5
 """Proposing half as many features again as are kept lowers held-out FVU for less time than longer training does."""
 _REFINEMENTS = 4
@@ -60,7 +59,7 @@ class Encoder:
             wanted = active * len(sample)
             pattern, values, least_score = batch_top_k(autoencoder.scores(inputs, fast), candidates, 0)
             values = _refine(autoencoder, shrinkage, inputs, pattern, values)
-            least_value = float(values.topk(wanted + 1, sorted=False).values.min()) if len(values) > wanted else 0.0
+            least_value = kth_largest(values, wanted + 1) if len(values) > wanted else 0.0
             thresholds.append((least_score, least_value))
         least_score, least_value = (_WITH_TIES * np.mean(thresholds, 0)).tolist()
         return cls(autoencoder, least_score, least_value, shrinkage, fast)
@@ -87,8 +86,8 @@ def calibrate(
 ) -> Encoder:
     """Fix the autoencoder's thresholds on random batches of training tokens."""
     training = is_training(folds).nonzero()[:, 0]
-    draws = training[torch.randint(len(training), (_CALIBRATION_BATCHES, BATCH), generator=generator)]
-    samples = (take_rows(sketch, rows, workspace.device) for rows in draws)
+    draws = training[torch.randint(len(training), (_CALIBRATION_BATCHES, ENCODED_AT_ONCE), generator=generator)]
+    samples = (take_rows(sketch, rows, workspace.device).float() for rows in draws)
     return Encoder.calibrated(autoencoder, samples, active, SHRINKAGE, workspace.fast_type)
 
 
@@ -98,8 +97,8 @@ def encode(
     """Return the [token, feature] code, with empty rows for excluded tokens."""
     device = workspace.device
     blocks = []
-    for span in workspace.progress(cut_spans(len(sketch), BATCH), "Encoding"):
-        pattern, values = encoder(sketch[span].to(device))
+    for span in workspace.progress(cut_spans(len(sketch), ENCODED_AT_ONCE), "Encoding"):
+        pattern, values = encoder(sketch[span].to(device).float())
         values = values.masked_fill((folds[span] == EXCLUDED).to(device)[pattern.rows], 0)
         arrays = (array.cpu().numpy() for array in (values, pattern.columns.int(), pattern.offsets.int()))
         blocks.append(csr_array(tuple(arrays), shape=(span.stop - span.start, len(encoder.autoencoder.decoder))))

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from crosscoders.data.ridge import StreamingRidge
 from crosscoders.dictionary.autoencoder import SparseAutoencoder
-from crosscoders.dictionary.encoder import BATCH, Encoder
+from crosscoders.dictionary.encoder import Encoder
+from crosscoders.footprint import ENCODED_AT_ONCE
 from crosscoders.runtime.workspace import Workspace
 from crosscoders.tensors import cut_spans, reciprocal
 
@@ -49,7 +50,7 @@ class Readout:
 
     def __call__(self, activations: Float[Tensor, "token width"]) -> Float[Tensor, "token feature"]:
         code = activations.new_zeros(len(activations), len(self.gain))
-        for inputs, rows in zip(activations.split(BATCH), code.split(BATCH), strict=True):
+        for inputs, rows in zip(activations.split(ENCODED_AT_ONCE), code.split(ENCODED_AT_ONCE), strict=True):
             pattern, values = self.encoder(inputs)
             rows[pattern.rows, pattern.columns] = values * self.gain[pattern.columns]
         return code
@@ -85,7 +86,7 @@ def fit_readout(
         decoder_bias=-code_mean @ decoders,
         scale=1,
     )
-    sample = activations[:: math.ceil(len(activations) / BATCH)].to(workspace.device)
+    sample = activations[:: math.ceil(len(activations) / ENCODED_AT_ONCE)].to(workspace.device)
     # Every candidate is kept: a feature that is weak at this checkpoint must still be removable.
     encoder = replace(Encoder.calibrated(autoencoder, [sample], active, _SHRINKAGE, torch.float32), least_value=0)
     mean, explained, usual = _compare_with_code(encoder, activations, codes, code_mean)
@@ -97,7 +98,7 @@ def _compare_with_code(
 ) -> tuple[Float[Tensor, " feature"], Float[Tensor, " feature"], Float[Tensor, " feature"]]:
     """Return a readout's `mean`, `explained` and `usual`, in the encoder's units."""
     sums = torch.zeros(3, len(code_mean), device=code_mean.device)
-    for span in cut_spans(len(activations), BATCH):
+    for span in cut_spans(len(activations), ENCODED_AT_ONCE):
         pattern, values = encoder(activations[span].to(code_mean.device))
         shared = torch.from_numpy(codes[span].toarray()).to(values.device)[pattern.rows, pattern.columns]
         by_feature, order = pattern.transposed(len(code_mean))
@@ -139,7 +140,7 @@ def _fit_hinges(
     """Score the activations with the regression's weights, and return each feature's hinge and slope."""
     device = workspace.device
     scores = workspace.zeros(codes.shape[1], len(activations))
-    for span in cut_spans(len(activations), BATCH):
+    for span in cut_spans(len(activations), ENCODED_AT_ONCE):
         scores[:, span] = (weights.T @ activations[span].to(device).T).to(scores.device)
     by_feature = csr_array(codes.T)
     choices = []

@@ -18,11 +18,10 @@ from crosscoders.data.layout import Layout
 from crosscoders.data.outliers import UsualNorm, limit_deviations, limit_packed
 from crosscoders.data.source import PackedActivations, Source, read_centred
 from crosscoders.data.statistics import ActivationStats
+from crosscoders.footprint import SAMPLE_PER_RANK, Footprint
 from crosscoders.runtime.workspace import Workspace, take_rows
 from crosscoders.tensors import reciprocal, spread_evenly
 
-_SAMPLE_PER_RANK = 32
-"""This many tokens are sampled for each direction. More would steady the directions, and take more memory."""
 _POOL_PER_SAMPLE = 8
 """The sample is drawn from this many times its size. More would vary its documents, and read more spans."""
 _OVERSAMPLING = 1.25
@@ -65,10 +64,18 @@ class Projection:
     """Each anchor's outlying writes are limited by its own."""
 
     def __call__(
-        self, source: Source, workspace: Workspace, watch: Callable[[slice, PackedActivations], None] | None = None
+        self,
+        source: Source,
+        workspace: Workspace,
+        watch: Callable[[slice, PackedActivations], None] | None = None,
+        footprint: Footprint | None = None,
     ) -> Float[Tensor, "token rank"]:
-        """Project every token. One checkpoint is read at a time, and `watch` is shown those that have no limit."""
-        projected = workspace.zeros(source.spans[-1].stop, len(self.whitening))
+        """Project every token. One checkpoint is read at a time, and `watch` is shown those that have no limit.
+
+        The `footprint` of a fit says what room the result has, and its type.
+        """
+        dtype, beside = (footprint.sketch_type, footprint.beside_sketch) if footprint else (torch.float32, None)
+        projected = workspace.zeros(source.spans[-1].stop, len(self.whitening), dtype=dtype, beside=beside)
         for index, checkpoint in enumerate(workspace.progress(self.anchors, "Sketching")):
             basis = self.bases[index].to(workspace.device, workspace.fast_type)
             float_basis = basis.float()
@@ -110,7 +117,7 @@ def sketch(
     source: Source,
     anchors: Mapping[int, ActivationStats],
     training: Bool[Tensor, " token"],
-    rank: int,
+    footprint: Footprint,
     generator: torch.Generator,
     workspace: Workspace,
     importance: Float[Tensor, " component"] | None = None,
@@ -118,9 +125,10 @@ def sketch(
     """Project every token on the leading principal directions of the anchors' scaled activations, side by side.
 
     `anchors` maps a checkpoint's index to its statistics. The directions are found on a sample of the `training`
-    tokens. There are `rank` of them, or fewer if the sample spans fewer. `importance` is that at the last anchor.
+    tokens. There are `footprint.rank`, or fewer if the sample spans fewer. `importance` is that at the last anchor.
     """
-    sample = _sample(source, anchors, training, _SAMPLE_PER_RANK * rank, generator, workspace)
+    rank = footprint.rank
+    sample = _sample(source, anchors, training, footprint, generator, workspace)
     residual = _relative_residual(sample, source.layout, rank, generator, workspace)
     gains = _gains_for_residual(residual)
     if importance is not None and importance.max() > 0:
@@ -139,7 +147,7 @@ def sketch(
     means = torch.stack([stats.mean for stats in anchors.values()])
     usual_norms = [stats.usual_norm for stats in anchors.values()]
     projection = Projection(list(anchors), means, scaled, torch.ones(scaled.shape[2]), usual_norms)
-    projected = projection(source, workspace)
+    projected = projection(source, workspace, footprint=footprint)
     whitening = _choose_whitening(projected, training)
     return Sketch(replace(projection, whitening=whitening), projected.mul_(whitening), metrics)
 
@@ -160,8 +168,8 @@ def _choose_whitening(
     projected: Float[Tensor, "token rank"], training: Bool[Tensor, " token"]
 ) -> Float[Tensor, " rank"]:
     rows = training.nonzero()[:, 0]
-    rows = rows[spread_evenly(len(rows), _SAMPLE_PER_RANK * projected.shape[1])]
-    variance = take_rows(projected, rows, projected.device).var(0)
+    rows = rows[spread_evenly(len(rows), SAMPLE_PER_RANK * projected.shape[1])]
+    variance = take_rows(projected, rows, projected.device).float().var(0)
     return (variance / variance.mean()).clamp(*_WHITENED_VARIANCES) ** (-_WHITENING / 2)
 
 
@@ -185,8 +193,8 @@ def _relative_residual(
         scores += block.to(device) @ basis.to(device, fast)
     residuals = []
     for block, basis in zip(sample, bases, strict=True):
-        left = (block.to(device) - scores.to(fast) @ basis.to(device, fast).T).float()
-        residuals.append((layout.energy(left) / layout.widths.to(device)).square_().mean(0).sqrt())
+        left = layout.energy((scores.to(fast) @ basis.to(device, fast).T).sub_(block.to(device)).float())
+        residuals.append((left / layout.widths.to(device)).square_().mean(0).sqrt())
     residual = torch.stack(residuals)
     usual = torch.maximum(residual.median(), residual.median(1, keepdim=True).values).clamp_min(_LEAST_USUAL_RESIDUAL)
     return residual / usual
@@ -228,11 +236,12 @@ def _sample(
     source: Source,
     anchors: Mapping[int, ActivationStats],
     training: Bool[Tensor, " token"],
-    size: int,
+    footprint: Footprint,
     generator: torch.Generator,
     workspace: Workspace,
 ) -> Float[Tensor, "anchor row width"]:
-    """Centre, limit and scale up to `size` random training tokens, from only as many spans as give a varied pool."""
+    """Centre, limit and scale some random training tokens, from only as many spans as give a varied pool."""
+    size = footprint.sampled_tokens
     spans = [span for span in source.spans if training[span].any()]
     wanted = math.ceil(len(spans) * _POOL_PER_SAMPLE * size / int(training.sum()))
     spans = [spans[index] for index in spread_evenly(len(spans), wanted)]
@@ -240,7 +249,8 @@ def _sample(
     chosen = torch.zeros_like(training)
     chosen[pool[torch.randperm(len(pool), generator=generator)[:size]]] = True
     rows = [chosen[span].nonzero()[:, 0].to(workspace.device) for span in spans]
-    sample = workspace.zeros(len(anchors), int(chosen.sum()), source.layout.width, dtype=workspace.fast_type)
+    shape = len(anchors), int(chosen.sum()), source.layout.width
+    sample = workspace.zeros(*shape, dtype=workspace.fast_type, beside=footprint.beside_sample)
     for index, checkpoint in enumerate(workspace.progress(list(anchors), "Sampling")):
         stats = anchors[checkpoint]
         factor = _inverse_scale(source.layout, stats, workspace)

@@ -21,12 +21,15 @@ Gradients are written out so that everything after the encoder touches only the 
 projected on the tangent of the unit sphere, and the gradient of locality's Σ_c is reused for several steps.
 """
 
+from collections.abc import Iterator
+from itertools import batched
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from crosscoders.dictionary.autoencoder import SparseAutoencoder, batch_top_k
+from crosscoders.dictionary.autoencoder import SparseAutoencoder, batch_top_k, padded_top_k
 from crosscoders.dictionary.sketch import Sketch
 from crosscoders.runtime.workspace import Workspace, take_rows
 from crosscoders.settings import Settings
@@ -77,6 +80,8 @@ _COPY_COSINE = 0.9
 """Above this cosine of decoders or codes a feature is revived as a copy. A lower one would lose related features."""
 _LEAST_FIRINGS_TO_COMPARE = 10
 """Codes with fewer firings than this in a batch can look alike by chance."""
+_STEPS_DRAWN_AT_ONCE = 100
+"""The batches of this many steps go to the device together, because the host waits for a GPU at each transfer."""
 
 
 def train_autoencoder(
@@ -94,11 +99,11 @@ def train_autoencoder(
     steps = settings.steps
     revival_period = max(steps // _REVIVALS, _LEAST_REVIVAL_PERIOD)
 
-    def draw(count: int) -> Float[Tensor, "token rank"]:
-        drawn = rows[torch.randint(len(rows), (count,), generator=generator)]
-        return take_rows(sketch.coordinates, drawn, workspace.device)
+    def take(drawn: Int[Tensor, " token"]) -> Float[Tensor, "token rank"]:
+        return take_rows(sketch.coordinates, drawn, workspace.device).float()
 
-    autoencoder = _initial_autoencoder(draw(max(settings.features, settings.batch)), settings, generator)
+    first_rows = _draw(rows, max(settings.features, settings.batch), generator)
+    autoencoder = _initial_autoencoder(take(first_rows), settings, generator)
     decay = _ENCODER_DECAY * min(sketch.coordinates.shape[1] / _FULL_DECAY_RANK, 1) ** 0.5
     groups = [
         {"params": [autoencoder.encoder], "weight_decay": decay},
@@ -107,20 +112,22 @@ def train_autoencoder(
     optimiser = torch.optim.AdamW(groups, betas=_ADAM_BETAS, eps=1e-12, fused=True)
     firings = torch.zeros(settings.features, device=workspace.device)
     thresholds = [0.0] * _LEVELS
-    curve = []
+    fvus = {}
+    batches = _draw_batches(rows, settings, revival_period, generator, sketch.coordinates.device)
     for step in workspace.progress(range(1, steps + 1), "Learning the code"):
-        inputs = draw(settings.batch).div_(autoencoder.scale)
-        is_reported = (step - 1) % _LOCALITY_EVERY == 0
-        level = _LEVELS - 1
-        if step / steps <= _LEVELS_UNTIL and not is_reported and step % revival_period:
-            level = int(torch.randint(_LEVELS, (), generator=generator))
+        drawn, level = next(batches)
+        inputs = take(drawn).div_(autoencoder.scale)
         active = _active_at(step / steps, level, settings.active)
         scores = autoencoder.scores(inputs, workspace.fast_type)
-        pattern, values, thresholds[level] = batch_top_k(scores, active, thresholds[level])
+        if scores.is_cpu:
+            pattern, values, thresholds[level] = batch_top_k(scores, active, thresholds[level])
+        else:
+            pattern, values = padded_top_k(scores, active)
+        del scores  # or two batches' would be held at once
         error = autoencoder.error(inputs, pattern, values)
-        if is_reported:
+        if _is_reported(step):
             locality = _locality_gradient(autoencoder.decoder, sketch.metrics, settings.active)
-            curve.append({"step": step, "sketch_fvu": float(error.square().sum() / inputs.square().sum())})
+            fvus[step] = error.square().sum() / inputs.square().sum()
         firings += _set_gradients(autoencoder, inputs, error, pattern, values, locality)
         schedule = min(step / steps / _WARM_UP, 1.0, (1 - (step - 1) / steps) / _DECAY)
         for group in optimiser.param_groups:
@@ -130,7 +137,30 @@ def train_autoencoder(
         if step % revival_period == 0 and step < _REVIVE_UNTIL * steps:
             _revive(autoencoder, firings, pattern, values, error, generator)
             firings.zero_()
-    return autoencoder, curve
+    curve = zip(fvus, torch.stack(list(fvus.values())).tolist(), strict=True)
+    return autoencoder, [{"step": step, "sketch_fvu": fvu} for step, fvu in curve]
+
+
+def _is_reported(step: int) -> bool:
+    return (step - 1) % _LOCALITY_EVERY == 0
+
+
+def _draw(rows: Int[Tensor, " row"], count: int, generator: torch.Generator) -> Int[Tensor, " token"]:
+    return rows[torch.randint(len(rows), (count,), generator=generator)]
+
+
+def _draw_batches(
+    rows: Int[Tensor, " row"], settings: Settings, revival_period: int, generator: torch.Generator, device: torch.device
+) -> Iterator[tuple[Int[Tensor, " token"], int]]:
+    """Yield each step's rows, on the device, and its level. None is drawn ahead of a revival, which draws too."""
+    for period in batched(range(1, settings.steps + 1), revival_period):
+        for steps in batched(period, _STEPS_DRAWN_AT_ONCE):
+            batches, levels = [], []
+            for step in steps:
+                batches.append(_draw(rows, settings.batch, generator))
+                varies = step / settings.steps <= _LEVELS_UNTIL and not _is_reported(step) and step % revival_period
+                levels.append(int(torch.randint(_LEVELS, (), generator=generator)) if varies else _LEVELS - 1)
+            yield from zip(torch.stack(batches).to(device), levels, strict=True)
 
 
 def _active_at(progress: float, level: int, final: int) -> float:
@@ -162,18 +192,19 @@ def _set_gradients(
     pattern: CsrPattern,
     values: Float[Tensor, " entry"],
     locality: Float[Tensor, "feature rank"],
-) -> Int[Tensor, " feature"]:
+) -> Float[Tensor, " feature"]:
     """Set each parameter's `grad` to that of this module's loss, and return how often each feature fired.
 
-    `locality` is the result of `_locality_gradient`.
+    `locality` is the result of `_locality_gradient`. An entry whose value is 0 is padding, and does not fire.
     """
     by_feature, order = pattern.transposed(len(autoencoder.decoder))
     value_gradient = pattern.sampled_matmul(error, autoencoder.decoder).add_(values, alpha=SHRINKAGE)
     value_gradient = value_gradient.index_select(0, order)
     values = values.index_select(0, order)
-    firings = by_feature.offsets.diff()
-    crowding = firings * (_CROWDING * values.mean() / firings.float().mean())
-    value_gradient += crowding.index_select(0, by_feature.rows)
+    fires = values.sign()
+    firings = by_feature.sums(fires)
+    crowding = firings * (_CROWDING * (values.sum() / fires.sum()) / firings.mean()).nan_to_num_(0)
+    value_gradient.add_(crowding.index_select(0, by_feature.rows)).mul_(fires)
     decoder_gradient = by_feature.matmul(values, error)
     decoder_gradient.addcmul_(locality, by_feature.sums(values)[:, None])
     along = torch.linalg.vecdot(decoder_gradient, autoencoder.decoder)
@@ -209,7 +240,7 @@ def _revive(
     generator: torch.Generator,
 ) -> None:
     """Point features that have stopped firing, or that copy another, at what is worst explained."""
-    code = error.new_zeros(len(error), len(firings)).index_put_((pattern.rows, pattern.columns), values)
+    code = pattern.to_dense(values, len(firings))
     code = normalize(code * ((code > 0).sum(0) >= _LEAST_FIRINGS_TO_COMPARE), dim=0)
     similar = (autoencoder.decoder @ autoencoder.decoder.T > _COPY_COSINE) | (code.T @ code > _COPY_COSINE)
     seniority = firings.argsort(stable=True).argsort()

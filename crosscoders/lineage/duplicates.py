@@ -24,12 +24,12 @@ def find_copies(
 
     One that is constant, or codes a sparser one's absence, has a weight of 0.
     """
-    gram = latent_moments.gram[:FOLDS].sum(0).cpu()
-    varies = gram.diagonal() > _ROUNDING * latent_moments.squares[:FOLDS].sum(0).cpu()
-    correlation = correlation_of(gram * varies * varies[:, None])
-    into = group_copies((correlation.abs() > SAME_CODE).numpy(), -code.firings)
-    spread = gram.diagonal().clamp_min(0).sqrt()
-    same_sign = correlation[torch.arange(len(into)), torch.from_numpy(into)] > 0
+    gram = latent_moments.gram
+    varies = gram.diagonal() > _ROUNDING * latent_moments.squares[:FOLDS].sum(0)
+    correlation = correlation_of(gram).mul_(varies).mul_(varies[:, None])
+    into = group_copies((correlation.abs() > SAME_CODE).cpu().numpy(), -code.firings)
+    spread = gram.diagonal().clamp_min(0).sqrt().cpu()
+    same_sign = correlation[torch.arange(len(into)), torch.from_numpy(into)].cpu() > 0
     return into, (spread[into] * reciprocal(spread) * same_sign).numpy()
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
 
-from crosscoders.lineage.measure import ALIKE, APART, Pairs, Traces
+from crosscoders.lineage.directions import ALIKE, APART, Pairs
+from crosscoders.lineage.measure import Traces
 from crosscoders.lineage.switches import find_switches
 
 _LEAST_READABLE = 0.05
@@ -63,9 +63,12 @@ class _PairChange(NamedTuple):
     write_ratio: float
 
 
-def name_events(traces: Traces, threshold: float) -> list[Event]:
-    """Name at most one event for each feature and step, in the order of step and then of feature."""
-    namer = _Namer(traces, threshold)
+def name_events(traces: Traces, threshold: float, device: torch.device) -> list[Event]:
+    """Name at most one event for each feature and step, in the order of step and then of feature.
+
+    The `device` solves the regressions among features.
+    """
+    namer = _Namer(traces, threshold, device)
     events: dict[tuple[int, int], Event] = {}
     # Later ones explain, and so replace, earlier ones.
     for event in (*namer.of_edges(), *namer.of_first_features(), *namer.of_parallel_pairs()):
@@ -74,13 +77,14 @@ def name_events(traces: Traces, threshold: float) -> list[Event]:
 
 
 class _Namer:
-    def __init__(self, traces: Traces, threshold: float) -> None:
+    def __init__(self, traces: Traces, threshold: float, device: torch.device) -> None:
         self._traces = traces
         self._switches = find_switches(traces, threshold)
         self._edges = self._switches.held
         self._held: Bool[np.ndarray, "step feature"] = np.asarray(self._edges.any(1))
         self._readable = traces.readable.numpy()
-        self._given_by_held = cache(self._explain_by_held)
+        self._gram = traces.gram.to(device)
+        self._given_by_held: dict[int, dict[int, float]] = {}
 
     def _event(self, step: int, feature: int, kind: str, evidence: str, related: tuple[int, ...] = ()) -> Event:
         before, after = self._edges[max(step - 1, 0), :, feature], self._edges[step, :, feature]
@@ -164,7 +168,9 @@ class _Namer:
             parent = min(ratios, key=lambda candidate: abs(np.log(ratios[candidate])))
             reason = f"it is a part of feature {parent}, and their summed write changes ×{ratios[parent]:.2f}"
             return _Verdict(_if_conserved("split" if present > absent else "merge", ratios[parent]), reason, (parent,))
-        if (given := self._given_by_held(absent)[feature]) >= _GIVEN_BY_OTHERS:
+        if absent not in self._given_by_held:
+            self._given_by_held[absent] = self._explain_by_held(absent)
+        if (given := self._given_by_held[absent][feature]) >= _GIVEN_BY_OTHERS:
             return _Verdict("undecided", f"the other features held give {given:.0%} of it")
         return None
 
@@ -199,14 +205,20 @@ class _Namer:
         runs = np.cumsum(np.diff(held, prepend=held[0]))
         return runs == runs[step]
 
-    def _explain_by_held(self, step: int) -> Float[np.ndarray, " feature"]:
-        """Return the share of each feature's variance that is a linear function of those held at the step."""
-        gram = self._traces.gram.double()
-        held = torch.from_numpy(self._held[step])
-        among_held = gram[held][:, held]
+    def _explain_by_held(self, step: int) -> dict[int, float]:
+        """Give the share of a feature's variance that is a linear function of those held at the step.
+
+        It is found for the features that are not held there, but are at the step before or after.
+        """
+        nearby = np.flatnonzero(self._held[max(step - 1, 0) : step + 2].any(0) & ~self._held[step])
+        gram = self._gram
+        held, asked = (torch.from_numpy(each).to(gram.device) for each in (np.flatnonzero(self._held[step]), nearby))
+        among_held = gram[held[:, None], held].double()
         among_held.diagonal().mul_(1 + _RIDGE)
-        weights = torch.cholesky_solve(gram[held], torch.linalg.cholesky(among_held))
-        return ((weights * gram[held]).sum(0) / gram.diagonal().clamp_min(1e-30)).numpy()
+        factor = torch.linalg.cholesky(among_held)
+        whitened = torch.linalg.solve_triangular(factor, gram[held[:, None], asked].double(), upper=False)
+        shares = whitened.square_().sum(0) / gram.diagonal()[asked].clamp_min(1e-30)
+        return dict(zip(nearby.tolist(), shares.tolist(), strict=True))
 
     def of_first_features(self) -> Iterator[Event]:
         """Those held at the first checkpoint are innate, unless they were held only through token identity."""

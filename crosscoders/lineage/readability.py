@@ -6,6 +6,7 @@ a block at a time, which bounds the memory.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from einops import rearrange
@@ -14,15 +15,14 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from crosscoders.data.folds import FOLDS, is_training
+from crosscoders.footprint import MOST_TOKEN_TYPES, WIDEST_BLOCK
 from crosscoders.runtime.workspace import Workspace
 from crosscoders.sparse import CsrPattern
 from crosscoders.strength.moments import LatentMoments, Moments
 from crosscoders.tensors import cut_spans, reciprocal
 
-_MOST_TOKEN_TYPES = 8192
-"""This many of the commonest token types are told apart. Each costs a row of sums as wide as the activations."""
-_WIDEST_BLOCK = 4096
-"""Memory grows with the square of a block's width, while narrower blocks miss what is spread over several."""
+_PANEL = 128
+"""A CPU sums a symmetric matrix's upper triangle in panels of this many rows. Narrower ones make slower products."""
 _RIDGE = 0.01
 """The ridge per token, on activations of unit variance. More would overfit less, and miss fainter directions."""
 
@@ -30,19 +30,19 @@ _RIDGE = 0.01
 class Readability:
     """Measures one checkpoint after another: show every span of one to `watch`, and then call `measure`.
 
-    `values` is the code, and `tokens` gives each token's type. Without it all tokens are of one type.
+    The `codes`, each with its values, are of the same tokens and folds. They share the sums of the activations, which
+    are most of the work. `tokens` gives each token's type. Without it all tokens are of one type.
     """
 
     def __init__(
         self,
-        latent_moments: LatentMoments,
-        values: csr_array,
+        codes: Sequence[tuple[LatentMoments, csr_array]],
         folds: Integer[Tensor, " token"],
         tokens: Integer[Tensor, " token"] | None,
         workspace: Workspace,
     ) -> None:
         device = workspace.device
-        self._layout = latent_moments.source.layout
+        self._layout = codes[0][0].source.layout
         self._fast_type = workspace.fast_type
         self._halves = torch.where(is_training(folds), folds * 2 // FOLDS, -1)
         self._types = torch.zeros_like(folds) if tokens is None else _rank_by_count(tokens, self._halves >= 0)
@@ -54,48 +54,59 @@ class Readability:
         members = csr_array((torch.ones(len(rows)).numpy(), (cells.numpy(), rows.numpy())), (2 * types, len(folds)))
         counts = torch.bincount(cells, minlength=2 * types)
         self._counts = rearrange(counts, "(half type) -> half type 1", half=2).float().to(device)
-        code_sums = torch.from_numpy((members @ values).toarray())
-        code_sums = rearrange(code_sums, "(half type) feature -> half type feature", half=2).to(device)
-        self._type_means = (code_sums - self._counts * latent_moments.mean) * reciprocal(self._counts)
-        self._variance = _by_half(latent_moments.gram.diagonal(dim1=1, dim2=2))
+        self._type_means = [self._mean_by_cell(members @ values, moments.mean) for moments, values in codes]
+        self._variances = [_by_half(moments.variance) for moments, _ in codes]
 
         width = self._layout.width
-        self._blocks = cut_spans(width, math.ceil(width / math.ceil(width / _WIDEST_BLOCK)))
+        self._blocks = cut_spans(width, math.ceil(width / math.ceil(width / WIDEST_BLOCK)))
         sizes = [block.stop - block.start for block in self._blocks]
         self._scatters = [torch.zeros(2, size, size, device=device) for size in sizes]
+        """Until `measure`, only their upper triangles are right."""
         self._sums = torch.zeros(2, types, width, device=device)
+
+    def _mean_by_cell(self, sums: csr_array, mean: Float[Tensor, " feature"]) -> Float[Tensor, "half type feature"]:
+        """Turn a code's [cell, feature] sums into the means of the centred code."""
+        dense = rearrange(torch.from_numpy(sums.toarray()), "(half type) feature -> half type feature", half=2).to(mean)
+        return dense.addcmul_(self._counts, mean, value=-1).mul_(reciprocal(self._counts))
 
     def watch(self, span: slice, chunk: Float[Tensor, "token width"]) -> None:
         """Add a span's activations to the sums. `chunk` has had the mean in `ActivationStats` taken off."""
         for half in range(2):
             rows = (self._halves[span] == half).nonzero()[:, 0]
             if len(rows):
-                types, order = self._types[span][rows].to(chunk.device).sort(stable=True)
-                rows = rows.to(chunk.device)[order]
-                rows_by_type = CsrPattern.of(types, rows, self._sums.shape[1])
-                self._sums[half] += rows_by_type.matmul(chunk.new_ones(len(rows)), chunk)
-                rounded = chunk.to(self._fast_type)[rows]
+                types, order = self._types[span][rows].sort(stable=True)
+                present, places = (part.to(chunk.device) for part in types.unique_consecutive(return_inverse=True))
+                rows = rows[order].to(chunk.device)
+                rows_by_type = CsrPattern.of(places, rows, len(present))
+                self._sums[half].index_add_(0, present, rows_by_type.matmul(chunk.new_ones(len(rows)), chunk))
                 for block, scatter in zip(self._blocks, self._scatters, strict=True):
-                    scatter[half] += rounded[:, block].T @ rounded[:, block]
+                    _add_upper_triangle(scatter[half], chunk[:, block].index_select(0, rows).to(self._fast_type))
 
-    def measure(self, moments: Moments, origin: Float[Tensor, " width"]) -> Float[Tensor, "half feature"]:
-        """Return the share of each feature's variance that the best block explains, and clear the sums.
+    def measure(
+        self, moments: Sequence[Moments], origin: Float[Tensor, " width"]
+    ) -> list[Float[Tensor, "half _feature"]]:
+        """Return, for each code, the share of each feature's variance that the best block explains. Clear the sums.
 
-        `origin` is the mean that was taken off the chunks that `watch` was shown.
+        `moments` has each code's. `origin` is the mean that was taken off the chunks that `watch` was shown.
         """
-        factors = self._layout.spread(reciprocal(moments.scale))
-        shift = moments.mean - origin.to(moments.mean)
-        explained = []
+        factors = self._layout.spread(reciprocal(moments[0].scale))
+        shift = moments[0].mean - origin.to(factors)
+        explained: list[list[Tensor]] = [[] for _ in moments]
         for block, scatter in zip(self._blocks, self._scatters, strict=True):
             sums = self._sums[..., block]
             factor = factors[block]
+            scatter.triu_().add_(scatter.triu(1).mT)
             scatter.baddbmm_(sums.mT, sums * reciprocal(self._counts), alpha=-1).mul_(factor).mul_(factor[:, None])
-            centred = (sums - self._counts * shift[block]).mul_(factor)
-            cross = (_by_half(moments.cross[..., block]) - self._type_means.mT @ centred).mT
-            explained.append(torch.stack([self._explain(scatter, cross, scored) for scored in range(2)]))
+            sums.addcmul_(self._counts, shift[block], value=-1).mul_(factor)
+            for own, type_means, by_block in zip(moments, self._type_means, explained, strict=True):
+                cross = _by_half(own.cross[..., block]).baddbmm_(type_means.mT, sums, alpha=-1).mT
+                by_block.append(torch.stack([self._explain(scatter, cross, scored) for scored in range(2)]))
             scatter.zero_()
         self._sums.zero_()
-        return (torch.stack(explained).amax(0) * reciprocal(self._variance)).cpu()
+        return [
+            (torch.stack(by_block).amax(0) * reciprocal(variance)).cpu()
+            for by_block, variance in zip(explained, self._variances, strict=True)
+        ]
 
     def _explain(
         self, scatter: Float[Tensor, "half column column"], cross: Float[Tensor, "half column feature"], scored: int
@@ -104,7 +115,13 @@ class Readability:
         ridged = scatter[1 - scored].clone()
         ridged.diagonal().add_(_RIDGE * self._counts[1 - scored].sum() + len(ridged))
         weights = torch.linalg.solve(ridged, cross[1 - scored])
-        return (weights * (2 * cross[scored] - scatter[scored] @ weights)).sum(0)
+        return torch.addmm(cross[scored], scatter[scored], weights, beta=2, alpha=-1).mul_(weights).sum(0)
+
+
+def _add_upper_triangle(scatter: Float[Tensor, "column column"], rows: Float[Tensor, "token column"]) -> None:
+    """Add rowsᵀ · rows on and above the diagonal. Leaving out the rest saves a CPU two fifths of the time."""
+    for panel in cut_spans(len(scatter), _PANEL if rows.is_cpu else len(scatter)):
+        scatter[panel, panel.start :] += rows[:, panel].T @ rows[:, panel.start :]
 
 
 def _by_half(by_fold: Float[Tensor, " fold *rest"]) -> Float[Tensor, " half *rest"]:
@@ -115,4 +132,4 @@ def _rank_by_count(tokens: Integer[Tensor, " token"], counted: Bool[Tensor, " to
     """Rank each token's type by how often the `counted` tokens have it. The rarest types share the last rank."""
     types, indices = tokens.unique(return_inverse=True)
     counts = torch.bincount(indices[counted], minlength=len(types))
-    return counts.argsort(descending=True, stable=True).argsort()[indices].clamp_max(_MOST_TOKEN_TYPES)
+    return counts.argsort(descending=True, stable=True).argsort()[indices].clamp_max(MOST_TOKEN_TYPES)

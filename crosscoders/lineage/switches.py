@@ -40,7 +40,9 @@ def find_switches(traces: Traces, threshold: float) -> Switches:
     edges = tuple(np.indices(on.shape))
     for step in range(1, len(value)):
         crossing_step[above[step] != above[step - 1]] = step
-        switched = (above[step] != on) & _is_confirmed(traces, on, step, extreme_step)
+        switched = above[step] != on
+        crossed = np.nonzero(switched)
+        switched[crossed] = _is_confirmed(traces, crossed, on[crossed], step, extreme_step[crossed])
         extreme = value[extreme_step, *edges]
         dated = (crossing_step[switched], *np.nonzero(switched))
         flips[dated] = True
@@ -52,15 +54,18 @@ def find_switches(traces: Traces, threshold: float) -> Switches:
 
 def _is_confirmed(
     traces: Traces,
-    on: Bool[np.ndarray, "component feature"],
+    edges: tuple[Int[np.ndarray, " edge"], ...],
+    on: Bool[np.ndarray, " edge"],
     step: int,
-    extreme_step: Int[np.ndarray, "component feature"],
-) -> Bool[np.ndarray, "component feature"]:
-    """Say whether each edge has clearly halved since its extreme if it is on, or doubled if it is off."""
+    extreme_step: Int[np.ndarray, " edge"],
+) -> Bool[np.ndarray, " edge"]:
+    """Say whether each edge has clearly halved since its extreme if it is on, or doubled if it is off.
+
+    `edges` gives their components and their features.
+    """
     value, error = traces.strength.value.numpy(), traces.strength.error.numpy()
     deviation = traces.strength.split_half_deviation.numpy()
     energy = traces.energy.numpy()
-    edges = np.indices(on.shape, sparse=True)
     low = (np.where(on, step, extreme_step), *edges)
     high = (np.where(on, extreme_step, step), *edges)
     doubled_on_both_halves = value[high] - 2 * value[low] >= np.abs(deviation[high] - 2 * deviation[low])

@@ -60,10 +60,16 @@ class Workspace:
             native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         return torch.bfloat16 if native else torch.float32
 
-    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Shaped[Tensor, "..."]:
-        """Make an array on the device if it takes at most a third of the budget, or else in a temporary file."""
+    def has_room(self, size: int, beside: int | None = None) -> bool:
+        """Say whether an array of this many bytes fits the budget `beside` the others, by default two thirds of it."""
+        return size <= (self.budget // 3 if beside is None else self.budget - beside)
+
+    def zeros(
+        self, *shape: int, dtype: torch.dtype = torch.float32, beside: int | None = None
+    ) -> Shaped[Tensor, "..."]:
+        """Make an array on the device if that `has_room`, or else in a temporary file."""
         size = math.prod(shape) * dtype.itemsize
-        if size <= self.budget // 3:
+        if not size or self.has_room(size, beside):
             return torch.zeros(shape, dtype=dtype, device=self.device)
         with tempfile.TemporaryFile(dir=self.scratch) as file:
             file.truncate(size)
@@ -77,12 +83,13 @@ class SpillQueue:
     """A queue of sets of tensors, on disk once they would take over a third of the budget."""
 
     def __init__(self, workspace: Workspace, count: int) -> None:
-        self._room = workspace.budget // 3 // count
+        self._workspace = workspace
+        self._count = count
         self._folder = tempfile.TemporaryDirectory(dir=workspace.scratch)
         self._waiting: deque[dict[str, Tensor] | Path] = deque()
 
     def put(self, **tensors: Tensor) -> None:
-        if sum(tensor.nbytes for tensor in tensors.values()) <= self._room:
+        if self._workspace.has_room(self._count * sum(tensor.nbytes for tensor in tensors.values())):
             self._waiting.append(tensors)
         else:
             self._waiting.append(path := Path(self._folder.name, uuid.uuid4().hex))

@@ -1,16 +1,16 @@
 """Decoders in closed form: given the code, they are a ridge regression."""
 
 from collections.abc import Iterator
+from itertools import batched
 
 import torch
-from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from crosscoders.data.folds import FOLDS, HELD_OUT
+from crosscoders.data.folds import FOLDS
 from crosscoders.data.layout import Layout
 from crosscoders.strength.moments import LatentMoments
-from crosscoders.tensors import reciprocal
+from crosscoders.tensors import add_up, reciprocal
 
 _RIDGE = 1e-3
 """As a share of each feature's own variance, it keeps near copies solvable and shrinks other decoders very little."""
@@ -23,17 +23,20 @@ class DecoderRegression:
 
         V = (AᵀA + ridge · diag(AᵀA))⁻¹ AᵀR.
 
-    A feature that never varies on the training tokens gets a decoder of 0. `cross` is AᵀR throughout.
+    A feature that never varies on the training tokens gets a decoder of 0. `cross` is AᵀR throughout. With
+    `parts`, the Gram matrices of that many equal runs of folds are kept too, for `solve_by_parts`.
     """
 
-    def __init__(self, code: LatentMoments) -> None:
+    def __init__(self, code: LatentMoments, parts: int = 0) -> None:
         self.code = code
         self.layout = code.source.layout
-        self._gram = code.gram[:FOLDS].sum(0)
-        diagonal = self._gram.diagonal()
-        diagonal += torch.where(diagonal > 0, _RIDGE * diagonal, 1)
-        self._inverse = _invert(self._gram)
-        self._inverses_without = [_invert(self._gram - gram) for gram in code.gram[:FOLDS]]
+        diagonal = code.gram.diagonal()
+        self._ridge = torch.where(diagonal > 0, _RIDGE * diagonal, 1)
+        grams = code.give_up_grams()
+        self._held_out_gram = grams.pop()
+        self._grams_of_parts = [add_up(run) for run in batched(grams, FOLDS // parts)] if parts else []
+        self._inverses_without = [_invert(code.gram - grams.pop(0), self._ridge) for _ in range(FOLDS)]
+        self._inverse = _invert(code.gram, self._ridge)
 
     def solve(self, cross: Float[Tensor, "feature width"]) -> Float[Tensor, "feature width"]:
         """Return the decoders, given the training tokens' AᵀR."""
@@ -42,21 +45,26 @@ class DecoderRegression:
     def solve_without_each_fold(
         self, cross_by_fold: Float[Tensor, "fold feature width"]
     ) -> Iterator[Float[Tensor, "feature width"]]:
+        """Each result is written over the one before."""
         cross = cross_by_fold[:FOLDS].sum(0)
-        return (inverse @ (cross - cross_by_fold[fold]) for fold, inverse in enumerate(self._inverses_without))
+        rest, decoders = torch.empty_like(cross), torch.empty_like(cross)
+        for fold, inverse in enumerate(self._inverses_without):
+            yield torch.mm(inverse, torch.sub(cross, cross_by_fold[fold], out=rest), out=decoders)
 
     def solve_by_parts(
-        self, cross_by_fold: Float[Tensor, "fold feature width"], parts: int
+        self, cross_by_fold: Float[Tensor, "fold feature width"], whole: Float[Tensor, "feature width"]
     ) -> Float[Tensor, "part feature width"]:
-        """Return the decoders that each of `parts` equal runs of folds would give alone.
+        """Return the decoders that each part would give alone, which are written over `cross_by_fold`.
 
-        They are taken to first order about the decoders of all folds, so that no part's equations are singular.
+        They are taken to first order about `whole`, those of all folds, so that no part's equations are singular.
         """
-        whole = self.solve(cross_by_fold[:FOLDS].sum(0))
-        crosses = rearrange(cross_by_fold[:FOLDS], "(part fold) ... -> part fold ...", part=parts)
-        grams = rearrange(self.code.gram[:FOLDS], "(part fold) ... -> part fold ...", part=parts)
-        residuals = (cross.sum(0) - gram.sum(0) @ whole for cross, gram in zip(crosses, grams, strict=True))
-        return torch.stack([whole + parts * self.solve(residual) for residual in residuals])
+        parts = len(self._grams_of_parts)
+        for part, (crosses, gram) in enumerate(
+            zip(cross_by_fold[:FOLDS].chunk(parts), self._grams_of_parts, strict=True)
+        ):
+            residual = crosses.sum(0).addmm_(gram, whole, alpha=-1)
+            cross_by_fold[part].copy_(whole).addmm_(self._inverse, residual, alpha=parts)
+        return cross_by_fold[:parts]
 
     def solve_masked(
         self, cross: Float[Tensor, "feature width"], mask: Bool[Tensor, "component feature"]
@@ -65,7 +73,7 @@ class DecoderRegression:
         decoders = torch.zeros_like(cross)
         for columns, held in zip(self.layout.columns, mask.to(cross.device), strict=True):
             support = held.nonzero()[:, 0]
-            factor = torch.linalg.cholesky(self._gram[support[:, None], support].double())
+            factor = _factorise(self.code.gram[support[:, None], support], self._ridge[support])
             decoders[support, columns] = torch.cholesky_solve(cross[support, columns].double(), factor).float()
         return decoders
 
@@ -76,7 +84,7 @@ class DecoderRegression:
         energy: Float[Tensor, " component"],
     ) -> Float[Tensor, " component"]:
         """Return the squared error ‖R − AV‖² on the held-out tokens, given their AᵀR and Σ‖r‖²."""
-        change = (decoders * (self.code.gram[HELD_OUT] @ decoders - 2 * cross)).sum(0)
+        change = (self._held_out_gram @ decoders).sub_(cross, alpha=2).mul_(decoders).sum(0)
         return (energy + self.layout.total(change)).clamp_min(0)
 
 
@@ -90,5 +98,16 @@ def relative_change(
     return (change * reciprocal(size)).T.contiguous().cpu()
 
 
-def _invert(gram: Float[Tensor, "feature feature"]) -> Float[Tensor, "feature feature"]:
-    return torch.cholesky_inverse(torch.linalg.cholesky(gram.double())).float()
+def _factorise(
+    gram: Float[Tensor, "feature feature"], ridge: Float[Tensor, " feature"]
+) -> Float[Tensor, "feature feature"]:
+    """Return the Cholesky factor of gram + diag(ridge), in float64."""
+    ridged = gram.double()
+    ridged.diagonal().add_(ridge)
+    return torch.linalg.cholesky(ridged)
+
+
+def _invert(
+    gram: Float[Tensor, "feature feature"], ridge: Float[Tensor, " feature"]
+) -> Float[Tensor, "feature feature"]:
+    return torch.cholesky_inverse(_factorise(gram, ridge)).float()

@@ -65,8 +65,8 @@ def _square_norms(
     for replicate in regression.solve_without_each_fold(moments.cross):
         deviation = replicate.sub_(decoders)
         mean_deviation.add_(deviation, alpha=1 / FOLDS)
-        along.append(layout.total(deviation * decoders))
         scatter.append(layout.energy(deviation))
+        along.append(layout.total(deviation.mul_(decoders)))
     noise = (FOLDS - 1) * (torch.stack(scatter).mean(0) - layout.energy(mean_deviation))
     square_norm = layout.energy(mean_deviation.add_(decoders)) - noise
     return square_norm, square_norm + 2 * (torch.stack(along) - torch.stack(along).mean(0))

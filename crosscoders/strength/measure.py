@@ -1,6 +1,6 @@
 """Measuring checkpoints with a fixed code and no prior, whether or not the code has seen them.
 
-The fit, lineage and the forecasts all measure a checkpoint through `StrengthMeter.measure`.
+The fit and the forecasts measure a checkpoint through `StrengthMeter.measure`.
 """
 
 from collections.abc import Mapping

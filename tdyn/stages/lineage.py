@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from crosscoders import Lineage, trace_source
-from crosscoders.dictionary import Latents, match_features
-from crosscoders.lineage import STEPS_APART, Event, recurring
+from crosscoders import Lineage
+from crosscoders.dictionary import match_features
+from crosscoders.lineage import STEPS_APART, Event, recurring, trace_codes
 from tdyn.run_folder import names
 from tdyn.run_folder.manifest import conflict
 from tdyn.run_folder.pieces.fit import StoredFit
@@ -42,14 +42,15 @@ def _trace(context: StageContext, piece: Piece) -> None:
     stored = store.published(names.LINEAGE).get(names.LINEAGE)
     extends = stored is not None and not conflict(stored["inputs"], piece.inputs)
 
-    def trace(code: Latents) -> Lineage:
-        return trace_source(source, series_stats, code, settings.threshold, source.token_ids, source.workspace)
-
     with store.writing(piece, extends=extends) as folder:
-        first, second = trace(fit.code.latents), None
+        codes = [fit.code.latents]
         # A second code must be learned from the same checkpoints as the first.
         if config.lineage.second_seed and not config.features_of and source.steps == fit.steps:
-            second = trace(learn_series_code(context, series_stats, config.seed + 1))
+            codes.append(learn_series_code(context, series_stats, config.seed + 1))
+        first, *others = trace_codes(
+            source, series_stats, codes, settings.threshold, source.token_ids, source.workspace
+        )
+        second = others[0] if others else None
         events, features = tabulate_lineage(first, second, source.steps, source.layout.names)
         before = store.folder / piece.name if extends else None
         steps = load_traced_steps(before, len(fit.steps), settings.features)
@@ -96,7 +97,7 @@ def tabulate_lineage(
         return events.assign(recurs_seed=unknown), features.assign(
             recurs_seed=unknown, recurs_one_to_one=unknown, seed_correlation=np.nan
         )
-    matches = match_features(lineage.code.values, second.code.values)
+    matches = match_features(lineage.code.values, second.code.values, lineage.device)
     events["recurs_seed"] = pd.array(recurring(named, second.events(), matches.feature), dtype="boolean")
     return events, features.assign(
         recurs_seed=pd.array(matches.feature >= 0),

@@ -21,7 +21,7 @@ from scipy.optimize import nnls
 from torch.nn.functional import normalize
 
 from crosscoders.dictionary import encoder, training
-from crosscoders.dictionary.autoencoder import SparseAutoencoder, batch_top_k
+from crosscoders.dictionary.autoencoder import SparseAutoencoder, batch_top_k, padded_top_k
 
 TOKENS = 48
 FEATURES = 12
@@ -104,6 +104,20 @@ def test_training_gradients_are_those_of_the_loss(name, seed):
 
     torch.testing.assert_close(getattr(autoencoder, name).grad, parameters[name].grad, atol=1e-4, rtol=1e-5)
     assert firings.equal((dense(pattern, values) > 0).sum(0))
+
+
+@pytest.mark.parametrize("case", ["plain", "ties", "few positive", "none positive"])
+def test_padding_changes_neither_the_code_nor_its_gradients(case):
+    autoencoder, inputs, _ = random_problem(0)
+    scores = autoencoder.scores(inputs, torch.float32)
+    scores = {"plain": scores, "ties": scores.round(), "few positive": scores - 2, "none positive": scores - 9}[case]
+    results = []
+    for pattern, values in batch_top_k(scores, ACTIVE, 0)[:2], padded_top_k(scores, ACTIVE):
+        error = autoencoder.error(inputs, pattern, values)
+        firings = training._set_gradients(autoencoder, inputs, error, pattern, values, autoencoder.encoder)
+        results.append([dense(pattern, values), firings, *(getattr(autoencoder, name).grad for name in PARAMETERS)])
+    assert len(values) == ACTIVE * TOKENS + 1
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-3)])

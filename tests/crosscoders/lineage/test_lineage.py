@@ -10,6 +10,7 @@ from benchmarks.planted_events import plant_events, score_events
 from crosscoders.data.source import TensorSource
 from crosscoders.data.statistics import measure_series_stats
 from crosscoders.dictionary.latents import Latents
+from crosscoders.lineage import trace_codes
 from tests.conftest import CPU
 
 
@@ -76,6 +77,25 @@ def test_no_verdict_depends_on_the_freedoms_of_a_fit(planted, fit, change):
     assert after_change == verdicts(lineage, features)
 
 
+@pytest.mark.parametrize(("memory", "passes"), [(None, 2), (1e-6, 3)])
+def test_codes_that_share_a_pass_get_what_each_would_alone(planted, fit, memory, passes, monkeypatch):
+    """The second code has twins, so it takes a further pass. With no room, the cosines lie on disk too."""
+    clean = trace(planted, fit, planted.codes).code.values.toarray()
+    dealt = np.random.default_rng(0).random((len(clean), 1)) < 0.5
+    with_twins = np.hstack([clean[:, :1] * dealt, clean[:, 1:], clean[:, :1] * ~dealt])
+    alone = [trace(planted, fit, codes) for codes in (clean, with_twins)]
+    source, reads = TensorSource(planted.checkpoints), []
+    stats, read = measure_series_stats(source, fit.code.folds, len(planted.checkpoints)), source.read
+    monkeypatch.setattr(source, "read", lambda index, spans: reads.append(index) or read(index, spans))
+    codes = [Latents(csr_array(codes), fit.code.folds) for codes in (clean, with_twins)]
+    together = trace_codes(source, stats, codes, fit.settings.threshold, None, replace(CPU, memory=memory))
+    assert reads.count(0) == passes
+    for shared, own in zip(together, alone, strict=True):
+        assert shared.events() == own.events()
+        assert (shared.merged_into == own.merged_into).all()
+        torch.testing.assert_close(shared.traces.readable, own.traces.readable, atol=1e-4, rtol=0)
+
+
 def test_what_token_identity_gives_is_not_born(planted, fit):
     births = [script.features[0] for script in planted.scripts if script.name == "birth"]
     codes = planted.codes.copy()
@@ -100,7 +120,7 @@ def test_a_share_that_falls_because_others_grow_is_no_event():
 
 def test_wide_activations_are_read_in_blocks(planted, fit, monkeypatch):
     whole = trace(planted, fit, planted.codes)
-    monkeypatch.setattr("crosscoders.lineage.readability._WIDEST_BLOCK", 100)
+    monkeypatch.setattr("crosscoders.lineage.readability.WIDEST_BLOCK", 100)
     blocked = trace(planted, fit, planted.codes)
     features = np.arange(planted.codes.shape[1])
     assert verdicts(blocked, features) == verdicts(whole, features)
