@@ -37,7 +37,6 @@ from tdyn.report.write_up import report_run, store_judgements, write_up
 from tdyn.results.run import Run
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
-from tdyn.run_folder.pieces.forecasts import stored_forecasts
 from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
@@ -45,12 +44,12 @@ from tdyn.stages.backtest import LEAST_CHECKPOINTS, backtest_series, choose_cuto
 from tdyn.stages.check import JobOverview, check_series, overview, refuse_full_disk
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.pilots import Pilot
-from tdyn.stages.cutoff.request import ForecastRequest, make_request
+from tdyn.stages.cutoff.request import ForecastRequest
 from tdyn.stages.cutoff.stored_outcomes import unscored_steps
 from tdyn.stages.extract import extract_checkpoints, extract_series
 from tdyn.stages.fit import fit_series
 from tdyn.stages.fitting.code import encode_texts
-from tdyn.stages.forecast import continued_history, forecast_series, past_is_gone
+from tdyn.stages.forecast import continued_history, forecast_request, forecast_series, past_is_gone
 from tdyn.stages.intervene import intervene_series
 from tdyn.stages.interventions.learning_coefficients import coefficient_tasks, measure_coefficients
 from tdyn.stages.lineage import trace_series
@@ -126,10 +125,7 @@ class Pipeline:
 
     @cached_property
     def _request(self) -> ForecastRequest:
-        asked = [step for stored in stored_forecasts(self._store) for step in stored.about["steps"]]
-        domains = probe_domains(self.source.table)
-        history = continued_history(self._context())
-        return make_request(self.source.steps, self.config.forecast, self._schedule, domains, asked, history)
+        return forecast_request(self._context())
 
     @property
     def _models(self) -> ModelActivations:

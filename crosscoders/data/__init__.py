@@ -1,6 +1,7 @@
 """What a fit reads: components' activations, the folds of their documents, and each checkpoint's statistics."""
 
 from crosscoders.data.folds import EXCLUDED, FOLDS, HELD_OUT, assign_folds, is_training
+from crosscoders.data.layout import Component
 from crosscoders.data.outliers import find_sinks
 from crosscoders.data.source import PackedActivations
 from crosscoders.data.statistics import ActivationStats, measure_stats, weigh_tokens
@@ -10,6 +11,7 @@ __all__ = [
     "FOLDS",
     "HELD_OUT",
     "ActivationStats",
+    "Component",
     "PackedActivations",
     "assign_folds",
     "find_sinks",

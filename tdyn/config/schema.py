@@ -178,6 +178,13 @@ class LearningCoefficientsConfig(Section):
     localization: NonNegativeFloat = 200
 
 
+class AddedTextConfig(Section):
+    text: ProbeConfig
+    """It has any form that a probe may have."""
+    share: Annotated[float, Field(gt=0, le=1)]
+    """It takes this share of each batch, and the mix takes the rest."""
+
+
 class PlanConfig(Section):
     """A plan says what changes after the cutoff. All else goes on as `exposure` says."""
 
@@ -186,11 +193,20 @@ class PlanConfig(Section):
     mix: dict[str, NonNegativeFloat] | None = None
     """Each domain has a weight, and the weights need not add up to 1."""
     learning_rate: NonNegativeFloat | None = None
+    freeze: Annotated[list[str], BeforeValidator(_text_as_list)] = Field(default=[])
+    """These components keep their weights."""
+    ablate: Annotated[list[str], BeforeValidator(_text_as_list)] = Field(default=[])
+    """These components write nothing."""
+    add: AddedTextConfig | None = None
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        if (self.path is None) == (self.mix is None and self.learning_rate is None):
-            raise ValueError("a plan is either a table, or a `mix`, a `learning_rate` or both")
+        forms = (self.path is not None) + (self.mix is not None or self.learning_rate is not None)
+        if forms > 1 or not (forms or self.freeze or self.ablate or self.add):
+            raise ValueError(
+                "a plan is either a table, or a `mix`, a `learning_rate` or both. It may also, or only, `freeze`, "
+                "`ablate` or `add`"
+            )
         names = [name.lower() for name in self.mix or {}]
         if self.mix is not None and (not sum(self.mix.values()) or len(set(names)) < len(names)):
             raise ValueError("a mix must name each domain once, and give weight to some")
@@ -213,6 +229,13 @@ class ForecastConfig(Section):
         if {"", "default"} & plans.keys():
             raise ValueError("a plan needs a name, and `default` is that of the exposure's own")
         return plans
+
+
+class LookAheadConfig(Section):
+    passes: NonNegativeFloat = 2
+    """Each look-ahead's training may cost as much as this many forward passes of the probe. 0 makes none."""
+    text: ProbeConfig | None = None
+    """It trains on this, or by default on the probe's documents that it does not measure."""
 
 
 class BacktestConfig(Section):
@@ -275,6 +298,7 @@ class Config(Section):
     links: LinksConfig = LinksConfig()
     learning_coefficients: LearningCoefficientsConfig = LearningCoefficientsConfig()
     forecast: ForecastConfig = ForecastConfig()
+    look_ahead: LookAheadConfig = LookAheadConfig()
     backtest: BacktestConfig = BacktestConfig()
     pilots: list[ConfigPath] = Field(default=[])
     """The forecaster also learns from these run folders of other training runs."""

@@ -34,13 +34,15 @@ def mask_history(history: History, horizon: int) -> Float[np.ndarray, "component
     return _by_frequency(history, horizon, np.asarray(pattern), markov(history, horizon))
 
 
-def last_strength(history: History, horizon: int) -> Float[np.ndarray, "component feature"]:
-    """Forecast from the strength at the cutoff alone, through an isotonic curve."""
-    before, after = _transitions(history, horizon, history.strength)
+def last_strength(
+    history: History, horizon: int, shift: Float[np.ndarray, "*shape"] | float = 0.0
+) -> Float[np.ndarray, "component feature"]:
+    """Forecast from the level at the cutoff alone, plus any `shift`, through an isotonic curve."""
+    before, after = _transitions(history, horizon, history.level)
     if not len(before):
         return markov(history, horizon)
     curve = IsotonicRegression(y_min=SURE, y_max=1 - SURE, out_of_bounds="clip").fit(before, after)
-    latest = history.strength[-1]
+    latest = (history.level[-1] + shift).astype(np.float32)
     return rearrange(curve.predict(latest.ravel()), "(component feature) -> component feature", component=len(latest))
 
 

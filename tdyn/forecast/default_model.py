@@ -10,9 +10,10 @@ from jaxtyping import Float
 from scipy.special import stdtr
 
 from tdyn.forecast.history import LEAST_TRANSITIONS, SURE, THRESHOLD_LEVEL, TRANSITIONS, History, Plan
+from tdyn.forecast.look_ahead import Foresight, Rehearsal
 from tdyn.forecast.network import Network
 from tdyn.forecast.predictors import edge_predictors
-from tdyn.forecast.volatility import VolatilityModel
+from tdyn.forecast.volatility import Variance, VolatilityModel
 
 _LEAST_THRESHOLD_WEIGHT = 150
 """With fewer edges' worth near the threshold, over all the transitions, the network would learn mostly noise."""
@@ -34,6 +35,7 @@ _TAIL_DEGREES, _TAIL_SCALE = 4, 1.42
 """This Student's t has the logistic's middle. The future holds more surprises than a past of known variance."""
 _QUADRATURE = (-(3**0.5), 1 / 6), (0, 2 / 3), (3**0.5, 1 / 6)
 """These are the nodes and weights of the three-point Gauss–Hermite rule for a standard normal."""
+_BLIND = Foresight()
 
 
 class _Transition(NamedTuple):
@@ -114,27 +116,48 @@ class DefaultModel:
         return Network.learn(np.concatenate(inputs), np.concatenate(changes, dtype=np.float32), self._seed)
 
     def change(self, plan: Plan) -> Change:
-        columns = edge_predictors(self.history, len(self.history) - 1, self.volatility.coming(plan)).values()
+        return self._change_after(len(self.history) - 1, self.volatility.coming(plan))
+
+    def _change_after(self, origin: int, variance: Variance) -> Change:
+        columns = edge_predictors(self.history, origin, variance).values()
         # The columns are stacked for one component at a time, because many of them are only broadcast.
         rows = (np.stack(component, axis=1) for component in zip(*columns, strict=True))
         centres, widths = zip(*map(self._network, rows), strict=True)
         return Change(np.stack(centres), np.stack(widths))
 
-    def probability(self, plan: Plan) -> Float[np.ndarray, "component feature"]:
+    @cached_property
+    def rehearsal(self) -> Rehearsal | None:
+        """Forecast the transition into the cutoff, if anything moved in it."""
+        history, origin = self.history, len(self.history) - 2
+        if not self.can_learn or (origin, origin + 1) not in self.volatility.measured:
+            return None
+        variance = self.volatility.past(origin, origin + 1)
+        centre, width = self._change_after(origin, variance)
+        width = width * np.sqrt(variance.total)
+        return Rehearsal(history.level[-1] - history.level[-2], centre * width, width, history.threshold_weight[-2])
+
+    def probability(self, plan: Plan, foresight: Foresight = _BLIND) -> Float[np.ndarray, "component feature"]:
         """Give the chance that each edge ends at or above the threshold, averaged over the doubt in the variance."""
         coming = self.volatility.coming(plan)
+        base, mix_change = coming.base * foresight.base, coming.mix_change * foresight.mix_change
         centre, width = self.change(plan)
         # Beyond the transitions that it was learned from, a trend is trusted less.
-        centre = centre * (1 + min(self._gap / plan.horizon, 1)) / 2
-        rise = self._unseen_rise()
+        centre = foresight.trend * centre * (1 + min(self._gap / plan.horizon, 1)) / 2
         probability = np.zeros(centre.shape)
         for node, weight in _QUADRATURE:
-            variance = coming.base * np.exp(node * _BASE_DOUBT) + coming.mix_change * np.exp(node * _MIX_CHANGE_DOUBT)
-            above = self.history.level[-1] - THRESHOLD_LEVEL + rise * np.log1p(variance)
-            widths_above = above / (width * np.sqrt(variance + 1e-18)) + centre
+            variance = base * np.exp(node * _BASE_DOUBT) + mix_change * np.exp(node * _MIX_CHANGE_DOUBT)
+            own_width = width * np.sqrt(variance + 1e-18)
+            change = foresight.shift + centre * own_width + self._unseen_rise * np.log1p(variance)
+            above = self.history.level[-1] + change - THRESHOLD_LEVEL
+            widths_above = above / np.sqrt(own_width**2 + foresight.added_variance)
             probability += weight * stdtr(_TAIL_DEGREES, widths_above / _TAIL_SCALE)
         return probability.clip(SURE, 1 - SURE)
 
+    def unseen_rise(self, plan: Plan) -> Float[np.ndarray, " feature"]:
+        """Give the rise in level that comes only of leaving the checkpoints that the code has seen."""
+        return self._unseen_rise * np.log1p(self.volatility.coming(plan).total) * bool(self.volatility.measured)
+
+    @cached_property
     def _unseen_rise(self) -> Float[np.ndarray, " feature"]:
         mean_level = self.history.level[-1].mean(0)
         usual = np.average(mean_level, weights=self.history.threshold_weight[-1].sum(0) + 1e-9)

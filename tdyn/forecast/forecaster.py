@@ -13,18 +13,18 @@ from crosscoders.priors import DYNAMICS, Family
 from tdyn.forecast import baselines
 from tdyn.forecast.default_model import DefaultModel
 from tdyn.forecast.history import SURE, History, Plan, feature_exposure, window
+from tdyn.forecast.look_ahead import LookAhead, foresee
 from tdyn.forecast.novelty import expected_novelty
 
 _MOST_EDGES_FOR_DEPENDENT = 200_000
 """Above this, the dependent buffet is left out, because it would swamp the job's cost."""
-BASELINES = {
+_MASK_BASELINES = {
     model.__name__: model
     for model in (
         baselines.base_rate,
         baselines.copy_last,
         baselines.markov,
         baselines.mask_history,
-        baselines.last_strength,
     )
 }
 
@@ -56,11 +56,39 @@ class Forecaster:
         return self._default_models[gap]
 
     def learned(self, plan: Plan) -> bool:
-        """Say whether the history and the pilots are enough for the default model. If not, `default` is `prior`."""
+        """Say whether the history and the pilots are enough for the default model. See `default`."""
         return self._default_model(plan.horizon).can_learn
 
-    def default(self, plan: Plan) -> Float[np.ndarray, "component feature"]:
-        return self._default_model(plan.horizon).probability(plan) if self.learned(plan) else self.prior(plan)
+    def default(self, plan: Plan, look_ahead: LookAhead | None = None) -> Float[np.ndarray, "component feature"]:
+        """With too little to learn from, this is last strength, which only a plan that intervenes then moves."""
+        if look_ahead is None:
+            return (
+                self._default_model(plan.horizon).probability(plan) if self.learned(plan) else self.last_strength(plan)
+            )
+        rehearsal = self._default_model(1).rehearsal if self.learned(plan) else None
+        foresight = foresee(look_ahead, self.history.threshold_weight[-1], rehearsal, self._amount(plan))
+        if self.learned(plan):
+            probability = self._default_model(plan.horizon).probability(plan, foresight)
+        else:
+            probability = self.last_strength(plan, foresight.shift * look_ahead.intervenes)
+        return np.where(look_ahead.ablated[:, None], SURE, probability)
+
+    def _amount(self, plan: Plan) -> float:
+        """What a look-ahead shows is mostly quick, so a short plan has the root of its share of it."""
+        before, now = np.r_[0, self.history.clock][-2:]
+        return float(np.clip((plan.clock - now) / max(now - before, 1e-300), 0, 1) ** 0.5)
+
+    def last_strength(
+        self, plan: Plan, shift: Float[np.ndarray, "component feature"] | float = 0.0
+    ) -> Float[np.ndarray, "component feature"]:
+        """It is corrected as the default model is for a code that has seen the history.
+
+        One checkpoint has no transition to calibrate it on, and gets the prior's forecast.
+        """
+        if len(self.history) < 2:
+            return self.prior(plan)
+        rise = self._default_model(plan.horizon).unseen_rise(plan)
+        return baselines.last_strength(self.history, plan.horizon, rise + shift)
 
     def novelty(self, plan: Plan) -> Float[np.ndarray, " component"]:
         """Forecast the rise in each component's held-out FVU."""
@@ -99,4 +127,5 @@ class Forecaster:
         return blind.default(Plan(plan.horizon, blind.history.clock[-1] + plan.horizon, np.zeros(0)))
 
     def baselines(self, plan: Plan) -> dict[str, Float[np.ndarray, "component feature"]]:
-        return {name: model(self.history, plan.horizon) for name, model in BASELINES.items()}
+        by_mask = {name: model(self.history, plan.horizon) for name, model in _MASK_BASELINES.items()}
+        return by_mask | {"last_strength": self.last_strength(plan)}

@@ -29,6 +29,11 @@ _LONG_AGO = 1e3
 """A made-up clock starts this late, so that its intervals are all about the same share of the training so far."""
 
 
+def level_of(strength: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    """An edge's level is log(strength + FLOOR), with the strength in units of the threshold."""
+    return np.log(strength.clip(0) + FLOOR, dtype=np.float32)
+
+
 def window(horizon: int) -> int:
     """Count the latest checkpoints that a forecast at this horizon uses."""
     return TRANSITIONS + MEMORY + min(horizon, LONGEST_GAP) - 1
@@ -86,8 +91,7 @@ class History:
 
     @cached_property
     def level(self) -> Float[np.ndarray, "step component feature"]:
-        """An edge's level is log(strength + FLOOR)."""
-        return np.log(self.strength.clip(0) + FLOOR, dtype=np.float32)
+        return level_of(self.strength)
 
     @cached_property
     def threshold_weight(self) -> Float[np.ndarray, "step component feature"]:

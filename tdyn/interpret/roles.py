@@ -35,11 +35,13 @@ class RoleMeter:
         self._cells = [_Cells(view.keys[chosen], halves, device) for view in views]
         self._device = device
 
-    def measure(self, writes: Float[Tensor, "chosen width"], layout: Layout) -> Float[Tensor, "component view"]:
-        """A component that never varies has roles of 0."""
+    def measure(
+        self, writes: Float[Tensor, "row width"], layout: Layout, rows: Int[Tensor, " chosen"] | None = None
+    ) -> Float[Tensor, "component view"]:
+        """These `rows` of the writes, by default all, are the chosen tokens. A constant component has roles of 0."""
         roles = torch.zeros(len(layout.names), len(self._cells), device=self._device)
         for component, columns in enumerate(layout.columns):
-            left = writes[:, columns].to(self._device, torch.float32)
+            left = writes[slice(None) if rows is None else rows, columns].to(self._device, torch.float32)
             left = left - left.mean(0)
             inverse_variance = reciprocal(left.square().sum())
             for view, cells in enumerate(self._cells):

@@ -49,7 +49,7 @@ class Views:
         given = {}
         for name, origin in config.views.items():
             if column := config.view_columns.get(name):
-                by_document = np.array([keys.get(column) for keys in source.document_keys], object)
+                by_document = np.array([document.keys.get(column) for document in source.documents], object)
                 given[name] = by_document[source.table["document"]]
                 continue
             function = origin if callable(origin) else load_function(origin, "view")[0]

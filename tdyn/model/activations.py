@@ -1,7 +1,7 @@
 """What the stages ask of a source of activations, and the source that runs the models on the probe."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -17,6 +17,7 @@ from crosscoders.runtime import computing_in
 from crosscoders.tensors import cut_spans
 from tdyn.config.schema import Config
 from tdyn.digest import digest, digest_table
+from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.documents import read_documents
 from tdyn.inputs.probe.tokenization import by_sequence, choose_context, context_length, tokenize_probe
 from tdyn.inputs.series.catalog import Catalog
@@ -59,8 +60,8 @@ class Activations(ABC):
     workspace: Workspace
     recipe: dict[str, str]
     """These digests cover all that the activations depend on, apart from the checkpoints."""
-    document_keys: Sequence[Mapping[str, str]] = ()
-    """Each document has these values in the probe's columns that are views. No activation depends on them."""
+    documents: Sequence[Document] = ()
+    """The table's `document` numbers these. It has a sample of them, and no activation depends on the others."""
 
     @property
     def steps(self) -> list[int]:
@@ -189,7 +190,7 @@ class ModelActivations(Activations):
         context = config.probe.context or choose_context(documents, tokenizer, models.longest_context)
         table = tokenize_probe(documents, tokenizer, config.probe.tokens, context, config.seed)
         source = cls(models, tokenizer, table, workspace, cache=cache, always_fp32=config.precision == "fp32")
-        source.document_keys = [document.keys for document in documents]
+        source.documents = documents
         return source
 
     def on_text(self, table: pd.DataFrame) -> Self:

@@ -9,10 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from tdyn.results.base import RunBase
-from tdyn.results.derived.scores import input_gains, score_novelty, score_predictions
+from tdyn.results.derived.scores import input_gains, score_novelty, score_onsets, score_predictions
 from tdyn.results.judgements import Judgement
 from tdyn.run_folder import names
-from tdyn.run_folder.pieces.forecasts import StoredForecast, stored_forecasts
+from tdyn.run_folder.pieces.forecasts import ONSET_COLUMNS, OWN_PLAN, StoredForecast, load_onsets, stored_forecasts
 from tdyn.run_folder.pieces.tables import load_table
 from tdyn.run_folder.token_latents import TokenLatents
 
@@ -38,6 +38,17 @@ class ForecastResults(RunBase):
             self.has("fit") and self.about["steps"][-1] == latest.about["cutoff"] and latest.code.same_as(self.code)
         )
         return latest.probability.assign_attrs(shares_fit=shares_fit)
+
+    @property
+    def forecast_without_weights(self) -> xr.DataArray:
+        """This is the latest forecast as the history and the exposure alone give it, with no look-ahead."""
+        return self._latest_forecast.without_weights
+
+    @property
+    def onset_forecast(self) -> pd.DataFrame:
+        """A row per plan and role that is yet to form says whether it will by the last step, when and where."""
+        onsets = self._latest_forecast.onsets
+        return onsets[onsets["by"] == onsets["by"].max()].reset_index(drop=True)
 
     @property
     def novelty(self) -> xr.DataArray:
@@ -112,6 +123,27 @@ class ForecastResults(RunBase):
         tables = [judged["scores"] for judged in self._judged_outcomes] or [_stack({}, keys)]
         return pd.concat(tables).sort_values(keys, kind="stable", ignore_index=True)
 
+    @cached_property
+    def onset_outcomes(self) -> pd.DataFrame:
+        """This sets stored onset forecasts beside whether each role `formed`, its `onset` and its `component`."""
+        return _join_onsets(self._outcome_pieces)
+
+    @cached_property
+    def backtest_onsets(self) -> pd.DataFrame:
+        """This is like `onset_outcomes`, for each cutoff's forecast up to the last checkpoint."""
+        table = _join_onsets(self._pieces("backtest"))
+        return table[table["cutoff"] >= self._store.manifest().backtest_start].reset_index(drop=True)
+
+    @property
+    def onset_scores(self) -> pd.DataFrame:
+        """This scores onsets, with a row for the `backtest` and one for the `stored` forecasts under their own plan."""
+        outcomes = self.onset_outcomes
+        # Of a forecast's steps, the latest that has arrived says the most.
+        own = outcomes[outcomes["plan"] == OWN_PLAN].drop_duplicates(["forecast", "view"], keep="last")
+        tables = {"stored": own} | ({"backtest": self.backtest_onsets} if self.has("backtest") else {})
+        rows = [{"of": name} | score_onsets(table) for name, table in tables.items() if len(table)]
+        return pd.DataFrame(rows, columns=None if rows else ["of"])
+
     def _backtested(self, name: str) -> pd.DataFrame:
         """Cutoffs before `backtest.start` are kept for reuse, but not counted."""
         table = _join(self._pieces("backtest"), name)
@@ -162,6 +194,13 @@ def _join(pieces: Iterable[Path], name: str) -> pd.DataFrame:
     if not tables:
         return pd.DataFrame(columns=["forecast", "cutoff", "horizon", "step"])
     return pd.concat(tables).sort_values(["cutoff", "horizon"], kind="stable", ignore_index=True)
+
+
+def _join_onsets(pieces: Iterable[Path]) -> pd.DataFrame:
+    tables = [table for table in map(load_onsets, pieces) if len(table)]
+    if not tables:
+        return pd.DataFrame(columns=["plan", *ONSET_COLUMNS, "cutoff", "formed", "onset", "component", "forecast"])
+    return pd.concat(tables).sort_values(["cutoff", "by"], kind="stable", ignore_index=True)
 
 
 def _stack(tables: dict[Any, pd.DataFrame], keys: list[str]) -> pd.DataFrame:

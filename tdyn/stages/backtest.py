@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,30 +12,40 @@ from jaxtyping import Float
 from crosscoders import InputError
 from crosscoders.data import ActivationStats
 from crosscoders.dictionary import Latents, match_features
+from crosscoders.strength import StrengthMeter
 from crosscoders.tensors import spread_evenly
 from tdyn.forecast.controls import on_half, random_walk
 from tdyn.forecast.forecaster import Forecaster
 from tdyn.forecast.history import Plan
+from tdyn.forecast.look_ahead import LookAhead
 from tdyn.forecast.volatility import changes_mix
 from tdyn.inputs.exposure.table import Exposure
 from tdyn.progress import logger
+from tdyn.run_folder import names
 from tdyn.run_folder.pieces.code import StoredCode
 from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.forecasts import NO_WEIGHTS
+from tdyn.run_folder.pieces.labels import StoredLabels
 from tdyn.run_folder.pieces.tables import save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.look_back import Cutoff, look_back
+from tdyn.stages.cutoff.onsets import with_outcomes
 from tdyn.stages.cutoff.outcomes import PredictionTable, observe
 from tdyn.stages.cutoff.pilots import Pilot
+from tdyn.stages.cutoff.request import TrainingPlan
 from tdyn.stages.extract import extract_series
 
 LEAST_CHECKPOINTS = 3
 """Two give a cutoff one transition, and the third is its outcome."""
 
 
+type _ByModel = dict[str, Float[np.ndarray, "component feature"]]
+
+
 class _Forecast(NamedTuple):
     plan: Plan
-    by_model: dict[str, Float[np.ndarray, "component feature"]]
+    by_model: _ByModel
     novelty: Float[np.ndarray, " component"]
 
 
@@ -87,14 +98,21 @@ def _backtest_cutoff(
     forecasts = {horizon: _forecast(context, cutoff, index, horizon) for horizon in horizons}
     assert cutoff.split_half_deviation is not None
     half, next_plan = cutoff.forecaster.of(on_half(history, cutoff.split_half_deviation)), forecasts[1].plan
-    from_half = {"probability": half.default(next_plan), "prior": half.prior(next_plan), **half.baselines(next_plan)}
+    own = TrainingPlan(context.schedule.as_of(index + 1))
+    from_half = _with_and_without_weights(half, next_plan, cutoff.look_ahead(own, steps[index + 1], 1))
+    from_half |= {"prior": half.prior(next_plan), **half.baselines(next_plan)}
+    onsets = cutoff.onsets.forecast(own, steps[-1])
     walk, walked_to = random_walk(history, 1, [context.config.seed, index])
-    from_walk = _side_by_side(cutoff.forecaster.of(walk), next_plan)
+    from_walk = _side_by_side(cutoff.forecaster.of(walk), next_plan, None)
 
     # The forecasts are made. Only from here on is anything later read.
+    cutoff = replace(cutoff, look_aheads=None)  # their sums are as large as those of the meter that follows
+    meter = StrengthMeter(context.source, cutoff.code, context.source.workspace)
+    roles = StoredLabels(StoredFit(context.store), context.store.published(names.LABELS)).roles
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    tables["onsets"].append(with_outcomes(onsets, steps[index], roles[index + 1 :].dropna("step")))
     for horizon, (plan, by_model, novelty) in forecasts.items():
-        outcome = observe(cutoff.meter, index + horizon, series_stats[index + horizon], cutoff.threshold)
+        outcome = observe(meter, index + horizon, series_stats[index + horizon], cutoff.threshold)
         table = PredictionTable(
             steps[index], horizon, steps[index + horizon], history.layout.names, history.scored, cutoff.threshold
         )
@@ -112,7 +130,7 @@ def _backtest_cutoff(
             other_half = outcome.strength - outcome.split_half_deviation
             tables["other_documents"].append(table.edges(half.history.strength[-1], other_half, from_half))
             tables["random_walk"].append(table.edges(walk.strength[-1], walked_to, from_walk))
-    return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}, cutoff.meter.code
+    return {name: pd.concat(parts, ignore_index=True) for name, parts in tables.items()}, cutoff.code
 
 
 def _forecast(context: StageContext, cutoff: Cutoff, index: int, horizon: int) -> _Forecast:
@@ -120,9 +138,10 @@ def _forecast(context: StageContext, cutoff: Cutoff, index: int, horizon: int) -
     exposure = context.schedule.as_of(index + 1)
     plan = cutoff.plan(exposure, steps[index + horizon], horizon)
     shuffled = _shuffled(cutoff, exposure, steps, index, horizon, context.config.seed)
-    by_model = (
-        _side_by_side(forecaster, plan) | forecaster.priors(plan) | {"shuffled_plan": forecaster.default(shuffled)}
+    by_model = _side_by_side(
+        forecaster, plan, cutoff.look_ahead(TrainingPlan(exposure), steps[index + horizon], horizon)
     )
+    by_model |= forecaster.priors(plan) | {"shuffled_plan": forecaster.default(shuffled)}
     return _Forecast(plan, by_model, forecaster.novelty(plan))
 
 
@@ -136,9 +155,14 @@ def _with_matches(tables: dict[str, pd.DataFrame], code: Latents, full_code: Lat
     }
 
 
-def _side_by_side(forecaster: Forecaster, plan: Plan) -> dict[str, Float[np.ndarray, "component feature"]]:
-    learned = {"probability": forecaster.default(plan), "strength_history": forecaster.strength_history(plan)}
-    return learned | forecaster.baselines(plan)
+def _with_and_without_weights(forecaster: Forecaster, plan: Plan, look_ahead: LookAhead | None) -> _ByModel:
+    without = forecaster.default(plan)
+    return {"probability": forecaster.default(plan, look_ahead) if look_ahead else without, NO_WEIGHTS: without}
+
+
+def _side_by_side(forecaster: Forecaster, plan: Plan, look_ahead: LookAhead | None) -> _ByModel:
+    learned = _with_and_without_weights(forecaster, plan, look_ahead)
+    return learned | {"strength_history": forecaster.strength_history(plan)} | forecaster.baselines(plan)
 
 
 def _shuffled(cutoff: Cutoff, exposure: Exposure, steps: list[int], index: int, horizon: int, seed: int) -> Plan:

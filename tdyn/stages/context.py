@@ -1,6 +1,6 @@
 """What a stage is given."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +15,11 @@ from crosscoders.runtime import GB, SINGLE_PROCESS, ProcessGroup
 from tdyn.config.limits import within_limit
 from tdyn.config.schema import Config
 from tdyn.inputs.exposure.sources import Schedule
+from tdyn.inputs.probe.conversion import Document
+from tdyn.inputs.probe.documents import read_documents
 from tdyn.inputs.series.catalog import Catalog
 from tdyn.interpret.views import Views
-from tdyn.model.activations import Activations
+from tdyn.model.activations import Activations, ModelActivations
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.store import MissingResult, Store
@@ -30,8 +32,8 @@ _KEYS_OF_LATER_STAGES = {
     names.MECHANISM_EFFECTS: {"tasks", "intervene"},
     names.LINKS: {"links"},
     names.LEARNING_COEFFICIENTS: {"learning_coefficients"},
-    "forecast": {"forecast", "pilots"},
-    "backtest": {"backtest", "pilots"},
+    "forecast": {"forecast", "look_ahead", "pilots"},
+    "backtest": {"backtest", "look_ahead", "pilots"},
 }
 """Every other key of the config belongs to the fit."""
 
@@ -62,6 +64,17 @@ class StageContext:
         settings = Settings.suited_to(int((source.folds != EXCLUDED).sum()), source.layout.width, **given)
         _refuse_too_large(settings, source)
         return settings
+
+    @cached_property
+    def training_documents(self) -> Sequence[Document]:
+        """A look-ahead trains on those of these that it does not measure."""
+        source, text = self.source, self.config.look_ahead.text
+        if text and isinstance(source, ModelActivations):
+            try:
+                return read_documents(text, source.tokenizer)
+            except InputError as error:
+                raise InputError(f"look_ahead.text: {error}") from error
+        return source.documents
 
     def clock(self, count: int) -> Float[Tensor, " step"]:
         """Give the training done by each of the first `count` checkpoints, as it was known at the last of them."""

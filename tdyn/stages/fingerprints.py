@@ -15,7 +15,10 @@ from typing import Any
 from tdyn.causal.tasks.metrics import LogProbabilities
 from tdyn.causal.tasks.task import Task
 from tdyn.digest import digest
+from tdyn.forecast.look_ahead import STEADY_LOOK_AHEADS
+from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.series.checkpoints import Checkpoint
+from tdyn.look_ahead.optimizer_state import optimizer_file
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.run_folder import names
 from tdyn.run_folder.manifest import records_in
@@ -24,7 +27,7 @@ from tdyn.run_folder.pieces.forecasts import StoredForecast
 from tdyn.run_folder.store import Piece, Store
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.pilots import Pilot
-from tdyn.stages.cutoff.request import ForecastRequest
+from tdyn.stages.cutoff.request import ForecastRequest, TrainingPlan
 from tdyn.stages.fitting.continuation import has_lost_checkpoints
 
 Inputs = dict[str, str]
@@ -132,17 +135,39 @@ def interventions(context: StageContext, tasks: Sequence[Task], source: ModelAct
 
 def forecast(context: StageContext, pilots: Sequence[Pilot], request: ForecastRequest) -> Piece:
     """Its name comes from its inputs, so that no forecast replaces another. One that is stored keeps its name."""
-    cutoff, exposures = context.source.steps[request.count - 1], {"": request.exposure} | request.plans
-    planned = {name: [exposure.at(step) for step in request.horizons] for name, exposure in exposures.items()}
+    cutoff = context.source.steps[request.count - 1]
+    planned = {name: _plan(plan, cutoff, request.horizons) for name, plan in request.all_plans.items()}
     if is_history_of(context, request.count):
         past = {name: value for name, value in fit(context).inputs.items() if name not in (names.CODE, "steps")}
     else:
         past = _up_to(context, request.count)
     inputs = past | _pilots(pilots) | _prior(context) | {"forecast": digest([cutoff, request.horizons, planned])}
+    inputs |= _foresight(context, range(request.count)[-STEADY_LOOK_AHEADS:])
     stored = (
         name for name, record in records_in(context.store.folder, "forecast").items() if record["inputs"] == inputs
     )
     return Piece(next(stored, names.forecast(cutoff, digest(inputs))), inputs)
+
+
+def _plan(plan: TrainingPlan, cutoff: int, steps: Iterable[int]) -> list[Any]:
+    """An onset may be dated past the last step asked for, so the training there counts too."""
+    added = plan.added and [_documents(plan.added.documents), plan.added.share]
+    far = (factor * max(cutoff, 1) for factor in (2, 4, 8))
+    return [[plan.exposure.at(step) for step in (*steps, *far)], plan.frozen, plan.ablated, added]
+
+
+def _foresight(context: StageContext, indices: Iterable[int]) -> Inputs:
+    """Look-aheads from these checkpoints, and roles, rest on this besides the activations."""
+    passes = context.config.look_ahead.passes
+    files = filter(None, (optimizer_file(context.source.checkpoints[index]) for index in indices))
+    # The weights' fingerprint already tells one run's state from another's, and the files are large.
+    states = [(path.parent.name, path.stat().st_size) for path in files]
+    trained = [passes, _documents(context.training_documents), states] if passes else None
+    return {"look-ahead": digest(trained), "views": digest(context.views.identity)}
+
+
+def _documents(documents: Sequence[Document]) -> str:
+    return digest([(document.content, document.domain) for document in documents])
 
 
 def is_history_of(context: StageContext, count: int) -> bool:
@@ -162,7 +187,7 @@ def outcome(stored: StoredForecast, checkpoint: Checkpoint) -> Piece:
 def backtest(context: StageContext, pilots: Sequence[Pilot]) -> list[Piece]:
     """There is a piece for each checkpoint that might be a cutoff."""
     horizons = {"horizons": digest(sorted({1, *context.config.backtest.horizons}))}
-    inputs = {**fit(context).inputs, **_pilots(pilots), **horizons}
+    inputs = {**fit(context).inputs, **_pilots(pilots), **horizons, **_foresight(context, [])}
     return [Piece(names.backtest(step), inputs) for step in context.source.steps]
 
 

@@ -78,6 +78,14 @@ class Exposure:
         """Return a row per step, with the training done in all, and then that on each domain."""
         return pd.DataFrame(np.c_[self.clock(steps), self.clock_by_domain(steps, domains)], steps, ["", *domains])
 
+    def mix_between(self, start: int, end: int) -> dict[str, float]:
+        """Return each domain's share of the training between two steps. It is empty if there is no mix or training."""
+        amounts = np.diff(self.clock_by_domain([start, end], self.domains), axis=0)[0]
+        return dict(zip(self.domains, (amounts / amounts.sum()).tolist(), strict=True)) if amounts.sum() > 0 else {}
+
+    def tokens_per_step(self, start: int, end: int) -> float | None:
+        return float(np.diff(self._tokens([start, end]))[0]) / (end - start) if "tokens" in self.table else None
+
     def course(self, checkpoints: Sequence[int]) -> pd.DataFrame:
         """Return rows up to the last checkpoint, with the mean learning rate and shares since the row before.
 

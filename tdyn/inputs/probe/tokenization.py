@@ -133,6 +133,18 @@ def tokenize_whole(documents: list[Document], tokenizer: Any, context: int) -> p
     return table
 
 
+def draw_sequences(
+    documents: list[Document], tokenizer: Any, context: int, count: int, rng: np.random.Generator
+) -> Integer[Tensor, "sequence position"]:
+    """Return the ids of up to `count` of the documents' windows, in random order."""
+    leading = leading_ids(tokenizer)
+    windows = cut_enough(documents, tokenizer, _window_length(tokenizer, context), count, rng)
+    ids = np.full((min(len(windows), count), context), PADDING)
+    for row, index in zip(ids, rng.permutation(len(windows)), strict=False):
+        row[: len(leading) + len(windows[index].ids)] = leading + windows[index].ids
+    return torch.from_numpy(ids)
+
+
 def _tabulate(
     windows: list[Window],
     folds: Integer[np.ndarray, " sequence"],

@@ -11,12 +11,12 @@ from scipy.sparse import csr_array
 from crosscoders import InputError
 from crosscoders.priors import DYNAMICS
 from tdyn.forecast.history import SURE
-from tdyn.run_folder.pieces.forecasts import PLAN_PREFIX
+from tdyn.run_folder.pieces.forecasts import NO_WEIGHTS, PLAN_PREFIX
 
 _COLUMNS = {"default": "probability"} | {
     name: name
     for name in (
-        *("markov", "last_strength", "strength_history", "prior", "mask_history"),
+        *(NO_WEIGHTS, "markov", "last_strength", "strength_history", "prior", "mask_history"),
         *(f"prior_{name}" for name in DYNAMICS),
         *("copy_last", "base_rate", "shuffled_plan"),
     )
@@ -27,7 +27,8 @@ _INPUTS = {
     "mask": ("markov", "base_rate"),
     "older history": ("mask_history", "markov"),
     "strength": ("strength_history", "mask_history"),
-    "exposure": ("default", "strength_history"),
+    "exposure": (NO_WEIGHTS, "strength_history"),
+    "weights": ("default", NO_WEIGHTS),
 }
 """For each input, this names the model that has it and the baseline that lacks it."""
 _CALIBRATION_BINS = 20
@@ -174,6 +175,10 @@ def input_gains(predictions: pd.DataFrame, walk: pd.DataFrame) -> pd.DataFrame:
         tables = {"skill": predictions[predictions["horizon"] == horizon], "walk_skill": walked}
         drawn = {name: _Resampled(table) for name, table in tables.items()}
         for added, (model, baseline) in _INPUTS.items():
+            if NO_WEIGHTS not in predictions:  # before 0.5.0, the default model had none
+                if baseline == NO_WEIGHTS:
+                    continue
+                model = "default" if model == NO_WEIGHTS else model
             rows.append({"input": added, "horizon": horizon, "model": model, "baseline": baseline})
             for name, resampled in drawn.items():
                 rows[-1] |= _with_interval(name, resampled.skill(model, baseline))
@@ -191,3 +196,26 @@ def score_novelty(novelty: pd.DataFrame) -> pd.DataFrame:
         means = group[["expected", "rise"]].mean().to_dict()
         rows.append({"horizon": horizon, **means, **_with_interval("skill", 1 - _ratio(error, error_of_no_rise))})
     return pd.DataFrame(rows)
+
+
+def score_onsets(onsets: pd.DataFrame) -> dict[str, float]:
+    """Score a table like `Run.backtest_onsets`. A forecast raises the alarm if its probability is over a half.
+
+    `median_error`, in steps, is over the onsets that came and were dated. `covered` and `named` are the shares of all
+    that came whose step lay in the interval, and whose component was among those named.
+    """
+    formed = onsets["formed"].to_numpy(bool)
+    came, alarm = onsets[formed], onsets["probability"].to_numpy(float) > 0.5
+    named = [
+        component in components for component, components in zip(came["component"], came["components"], strict=True)
+    ]
+    return {
+        "forecasts": len(onsets),
+        "onsets": len(came),
+        "foreseen": int((alarm & formed).sum()),
+        "false_alarms": int((alarm & ~formed).sum()),
+        "brier": float(((onsets["probability"] - formed) ** 2).mean()),
+        "median_error": float((came["step"] - came["onset"]).dropna().abs().median()),
+        "covered": float(came["onset"].between(came["low"], came["high"]).mean()),
+        "named": float(pd.Series(named, dtype=float).mean()),
+    }

@@ -14,12 +14,25 @@ from safetensors.numpy import load_file, save_file
 from tdyn.files import read_json, write_json
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.code import load_latents, save_latents
+from tdyn.run_folder.pieces.tables import load_table, save_tables
 from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 
 OWN_PLAN = "default"
 PLAN_PREFIX = "plan:"
 """Starts the name of each other plan's column among a forecast's outcomes."""
+NO_WEIGHTS = "no_weights"
+"""This model is the default one without its look-ahead."""
+ONSET_COLUMNS = {
+    "view": "str",
+    "probability": float,
+    **dict.fromkeys(["step", "low", "high"], float),
+    "components": object,
+    "by": "int64",
+    "basis": "str",
+    "domains": object,
+    "role": float,
+}
 _ABOUT, _ARRAYS, _BASELINE = "forecast.json", "arrays.safetensors", "baseline/"
 _NOT_ATTRIBUTES = "steps", "horizons", "plans", "components", "home"
 
@@ -29,12 +42,22 @@ def save_forecast(
     code: TokenLatents,
     arrays: Mapping[str, np.ndarray],
     baselines: Mapping[str, Float[np.ndarray, "step component feature"]],
+    onsets: pd.DataFrame,
     about: dict[str, Any],
 ) -> None:
     save_latents(folder, code)
+    save_tables(folder, {"onsets": onsets})
     named = {**arrays, **{_BASELINE + name: array for name, array in baselines.items()}}
     save_file({name: np.array(array, np.float32, order="C") for name, array in named.items()}, folder / _ARRAYS)
     write_json(folder / _ABOUT, about)
+
+
+def load_onsets(piece: Path) -> pd.DataFrame:
+    """Load the onsets of a forecast, an outcome or a backtest's cutoff. One from before 0.5.0 has none."""
+    if not (piece / "onsets.parquet").is_file():
+        return pd.DataFrame(columns=list(ONSET_COLUMNS)).astype(ONSET_COLUMNS)
+    table = load_table(piece, "onsets")
+    return table.assign(**{name: table[name].map(tuple).astype(object) for name in ("components", "domains")})
 
 
 class StoredForecast:
@@ -82,6 +105,16 @@ class StoredForecast:
         """The probability that each edge will be present, as (step, component, feature)."""
         attrs = {name: value for name, value in self.about.items() if name not in _NOT_ATTRIBUTES}
         return self.plans["probability"].isel(plan=0, drop=True).rename("forecast").assign_attrs(attrs)
+
+    @property
+    def without_weights(self) -> xr.DataArray:
+        """The same from the history and the exposure alone, which is all that a forecast before 0.5.0 had."""
+        return self.probability.copy(data=self.baselines.get(NO_WEIGHTS, self.arrays["probability"]))
+
+    @property
+    def onsets(self) -> pd.DataFrame:
+        """A row per plan, step asked for (`by`) and role that was yet to form."""
+        return load_onsets(self.folder).reindex(columns=["plan", *ONSET_COLUMNS])
 
     @property
     def novelty(self) -> xr.DataArray:

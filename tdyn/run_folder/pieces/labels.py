@@ -14,7 +14,15 @@ from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.pieces.tables import load_table
 
-_ATTENTION = "attention.safetensors"
+WHOLE_PROBE = ""
+"""Among the texts on which roles are measured, this is the one that is no single domain."""
+_ATTENTION, _DOMAIN_ROLES = "attention.safetensors", "domain-roles"
+
+
+def role_tables(roles: xr.DataArray) -> dict[str, pd.DataFrame]:
+    """Make the tables of one checkpoint's roles, which have the axes (text, component, view)."""
+    whole = pd.DataFrame(roles.sel(text=WHOLE_PROBE).values, columns=roles["view"].values.tolist())
+    return {"roles": whole, _DOMAIN_ROLES: roles.drop_sel(text=WHOLE_PROBE).to_dataframe("role").reset_index()}
 
 
 def save_attention(folder: Path, distances: Mapping[str, Integer[np.ndarray, " token"]]) -> None:
@@ -53,6 +61,18 @@ class StoredLabels:
         tables = [load_table(piece, "roles") for piece in self._steps.values()]
         axes = {"step": list(self._steps), "component": self._fit.layout.names, "view": list(tables[0])}
         return xr.DataArray(np.stack(tables), list(axes.items()), name="roles").reindex(step=self._fit.steps)
+
+    @property
+    def roles_by_text(self) -> xr.DataArray:
+        """The axes are (step, text, component, view), for the steps that have a piece. The first text is the whole."""
+        whole = self.roles.sel(step=list(self._steps)).expand_dims(text=[WHOLE_PROBE], axis=1)
+        if not all((piece / f"{_DOMAIN_ROLES}.parquet").is_file() for piece in self._steps.values()):
+            return whole
+        tables = [load_table(piece, _DOMAIN_ROLES) for piece in self._steps.values()]
+        texts = tables[0]["text"].unique().tolist()
+        by_domain = np.reshape([table["role"] for table in tables], (len(tables), len(texts), *whole.shape[2:]))
+        axes = {axis: whole[axis].values for axis in whole.dims} | {"text": [WHOLE_PROBE, *texts]}
+        return xr.DataArray(np.concatenate([whole.values, by_domain], 1, dtype=whole.dtype), list(axes.items()))
 
     @property
     def phrases(self) -> pd.DataFrame:

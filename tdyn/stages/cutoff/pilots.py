@@ -8,11 +8,15 @@ from pathlib import Path
 from crosscoders import InputError
 from tdyn.digest import digest
 from tdyn.forecast.history import History
+from tdyn.forecast.onsets.roles import RoleRun
 from tdyn.inputs.series.checkpoints import Checkpoint
+from tdyn.progress import logger
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.pieces.labels import StoredLabels
 from tdyn.run_folder.store import MissingResult, Store
 from tdyn.stages.cutoff.history import history_of_fit
+from tdyn.stages.cutoff.onsets import course_of, role_history
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Pilot:
     identity: str
     fingerprints: dict[int, str]
     history: History
+    roles: RoleRun | None
+    """A fit that is older than roles has none."""
 
     @classmethod
     def open(cls, folder: Path) -> "Pilot":
@@ -40,7 +46,14 @@ class Pilot:
         fingerprints = {step: record["inputs"][names.checkpoint_input(step)] for step in fit.steps}
         # A fit keeps its id when it gains steps.
         identity = digest([record["id"], fit.steps]) if "features_until" in fit.about else record["id"]
-        return cls(folder, identity, fingerprints, history_of_fit(fit))
+        roles = None
+        if labels := store.published(names.LABELS):
+            history = role_history(StoredLabels(fit, labels).roles_by_text, fit.layout)
+            roles = RoleRun(history, course_of(fit.clocks, fit.about["exposure"]))
+            identity = digest([identity, [piece["id"] for piece in labels.values()]])
+        else:
+            logger.warning("The pilot %s has no roles, so it says nothing of onsets: run `tdyn fit` on it.", folder)
+        return cls(folder, identity, fingerprints, history_of_fit(fit), roles)
 
     def shares_future_of(self, past: Sequence[Checkpoint]) -> bool:
         """Say whether it has one of these checkpoints, and is not seen to have branched off by the last."""

@@ -12,7 +12,39 @@ from crosscoders import InputError
 from tdyn.config.schema import ForecastConfig, PlanConfig
 from tdyn.inputs.exposure.sources import Schedule, read_given_exposure
 from tdyn.inputs.exposure.table import Exposure
+from tdyn.inputs.probe.conversion import Document
+from tdyn.inputs.probe.documents import read_documents
+from tdyn.inputs.probe.domains import probe_domains
+from tdyn.model.activations import Activations, ModelActivations
 from tdyn.progress import logger
+from tdyn.run_folder.pieces.forecasts import OWN_PLAN
+
+
+@dataclass(frozen=True)
+class AddedText:
+    documents: tuple[Document, ...]
+    share: float
+
+    @property
+    def domain_shares(self) -> dict[str, float]:
+        """Give each named domain's share of the text, by length."""
+        lengths = pd.Series([len(document.content) for document in self.documents])
+        domains = pd.Series([document.domain and document.domain.lower() for document in self.documents])
+        return (lengths.groupby(domains).sum() / lengths.sum()).to_dict()
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """A course that training may take after the cutoff."""
+
+    exposure: Exposure
+    frozen: tuple[str, ...] = ()
+    ablated: tuple[str, ...] = ()
+    added: AddedText | None = None
+
+    @property
+    def intervenes(self) -> bool:
+        return bool(self.frozen or self.ablated or self.added)
 
 
 @dataclass(frozen=True)
@@ -22,21 +54,25 @@ class ForecastRequest:
     horizons: dict[int, int]
     """How many checkpoints ahead each step to forecast lies."""
     exposure: Exposure
-    plans: dict[str, Exposure]
+    plans: dict[str, TrainingPlan]
+
+    @property
+    def all_plans(self) -> dict[str, TrainingPlan]:
+        return {OWN_PLAN: TrainingPlan(self.exposure)} | self.plans
 
 
 def make_request(
-    steps: list[int],
+    source: Activations,
     wanted: ForecastConfig,
     schedule: Schedule,
-    domains: Sequence[str],
     asked_before: Sequence[int] = (),
     history: Sequence[int] = (),
 ) -> ForecastRequest:
-    """`domains` are the probe's. Steps that were asked before and have since been passed are dropped.
+    """Steps that were asked before and have since been passed are dropped.
 
     `history` has the steps that the forecaster will see, where those are not the series' own.
     """
+    steps, domains = source.steps, probe_domains(source.table)
     if wanted.steps and wanted.until is None:
         still_open = [step for step in wanted.steps if step > steps[-1] or step not in asked_before]
         wanted = wanted.model_copy(update={"steps": still_open})
@@ -45,10 +81,26 @@ def make_request(
     exposure, plans = schedule.as_of(count), {}
     for name, plan in wanted.plans.items():
         try:
-            plans[name] = exposure.changed(cutoff, _change(plan, cutoff, max(horizons)), domains)
+            change = _change(plan, cutoff, max(horizons))
+            plans[name] = _with_interventions(
+                exposure.changed(cutoff, change, domains) if change else exposure, plan, source
+            )
         except InputError as error:
             raise InputError(f"forecast.plans.{name}: {error}") from error
     return ForecastRequest(count, horizons, exposure, plans)
+
+
+def _with_interventions(exposure: Exposure, plan: PlanConfig, source: Activations) -> TrainingPlan:
+    if not (plan.freeze or plan.ablate or plan.add):
+        return TrainingPlan(exposure)
+    if not isinstance(source, ModelActivations):
+        raise InputError("a plan that intervenes needs the models: give `series`, not `activations`")
+    whole = [each.name for each in source.layout.components if each.kind == "head" or each.name.endswith(".MLP")]
+    for name in [*plan.freeze, *plan.ablate]:
+        if name not in whole:
+            raise InputError(f"{name!r} is no head or whole MLP of this run, which has {', '.join(whole) or 'none'}")
+    added = plan.add and AddedText(tuple(read_documents(plan.add.text, source.tokenizer)), plan.add.share)
+    return TrainingPlan(exposure, tuple(sorted(set(plan.freeze))), tuple(sorted(set(plan.ablate))), added)
 
 
 def _read_plan(path: Path, cutoff: int, target: int) -> Exposure:
@@ -63,9 +115,11 @@ def _read_plan(path: Path, cutoff: int, target: int) -> Exposure:
     return plan
 
 
-def _change(plan: PlanConfig, cutoff: int, target: int) -> Exposure:
+def _change(plan: PlanConfig, cutoff: int, target: int) -> Exposure | None:
     if plan.path:
         return _read_plan(plan.path, cutoff, target)
+    if plan.mix is None and plan.learning_rate is None:
+        return None
     mix = plan.mix or {}
     row = {"step": 1.0} | {domain.lower(): weight / sum(mix.values()) for domain, weight in mix.items()}
     return Exposure(pd.DataFrame([row if plan.learning_rate is None else row | {"learning_rate": plan.learning_rate}]))

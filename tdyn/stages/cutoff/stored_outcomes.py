@@ -14,12 +14,15 @@ from tdyn.progress import logger
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.extraction import StoredExtraction, load_signature
 from tdyn.run_folder.pieces.forecasts import PLAN_PREFIX, StoredForecast, stored_forecasts
+from tdyn.run_folder.pieces.labels import WHOLE_PROBE
 from tdyn.run_folder.pieces.tables import save_tables
 from tdyn.run_folder.store import Piece, Store
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
+from tdyn.stages.cutoff.onsets import with_outcomes
 from tdyn.stages.cutoff.outcomes import Outcome, PredictionTable, observe
 from tdyn.stages.extract import extract_checkpoints
+from tdyn.stages.interpretation.roles import RoleReader
 
 
 def home_of(checkpoint: Checkpoint) -> str:
@@ -71,8 +74,21 @@ def _measure(context: StageContext, stored: StoredForecast, index: int, piece: P
     meter = StrengthMeter(source, stored.code.latents, source.workspace)
     outcome = observe(meter, index, stats, stored.about["threshold"])
     with context.store.writing(piece) as folder:
-        tables = _tables(stored, source.steps[index], outcome)
+        tables = _tables(stored, source.steps[index], outcome) | _onsets(context, stored, index)
         save_tables(folder, {name: table.assign(forecast=stored.name) for name, table in tables.items()})
+
+
+def _onsets(context: StageContext, stored: StoredForecast, index: int) -> dict[str, pd.DataFrame]:
+    """An onset is dated by the checkpoints since the cutoff that have been extracted. No other is run for it."""
+    source, cutoff = context.source, stored.about["cutoff"]
+    said = stored.onsets[stored.onsets["by"] == source.steps[index]]
+    if said.empty:
+        return {}
+    since = [past for past in range(index + 1) if source.steps[past] > cutoff]
+    at_hand = [past for past in since if context.store.holds(fingerprints.extraction(context, past))]
+    reader = RoleReader(source, context.views, source.folds.numpy())
+    roles = reader.measure_series(at_hand, extract_checkpoints(context, at_hand))
+    return {"onsets": with_outcomes(said, cutoff, roles.sel(text=WHOLE_PROBE))}
 
 
 def _check_same_series(source: Activations, stored: StoredForecast, index: int) -> None:

@@ -9,21 +9,19 @@ import pandas as pd
 from jaxtyping import Float, Integer
 from scipy.sparse import csr_array
 
-from crosscoders.data import EXCLUDED
 from tdyn.causal.direct_path import promoted_tokens
 from tdyn.interpret.labels import label_features, label_kinds
 from tdyn.interpret.phrases import find_phrases, phrase_surprisal
-from tdyn.interpret.roles import RoleMeter
 from tdyn.interpret.views import Views
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.model.hooked import HookedCheckpoint
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
-from tdyn.run_folder.pieces.labels import save_attention
+from tdyn.run_folder.pieces.labels import role_tables, save_attention
 from tdyn.run_folder.pieces.tables import load_table, save_tables
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
-from tdyn.stages.readout import choose_tokens, read_tokens
+from tdyn.stages.interpretation.roles import RoleReader
 
 
 def label_series(context: StageContext) -> None:
@@ -98,14 +96,11 @@ class _Describer:
         self._fit = fit
         self._phrases = phrases
         self._views = views
-        folds = fit.code.token_latents.table["fold"].to_numpy()
-        self._chosen = choose_tokens(folds != EXCLUDED, source.context, width=0)
-        self._meter = RoleMeter(views.shared, folds, self._chosen, source.workspace.device)
-        self._writes = source.workspace.zeros(int(self._chosen.sum()), source.layout.width)
+        self._roles = RoleReader(source, views, fit.code.token_latents.table["fold"].to_numpy())
 
     def describe(self, index: int, with_attention: bool) -> dict[str, pd.DataFrame]:
         source, step = self._source, self._source.steps[index]
-        tables = {"roles": self._roles(index)}
+        tables = role_tables(self._roles.measure(index, self._fit.stats(step)))
         if isinstance(source, ModelActivations):
             with source.hooked(index) as hooked:
                 tables["promoted"] = promoted_tokens(hooked, source.tokenizer, partial(self._fit.directions, step))
@@ -113,13 +108,3 @@ class _Describer:
                 if with_attention:
                     tables["heads"] = self._views.attention_scores(_attention(hooked, source))
         return tables
-
-    def _roles(self, index: int) -> pd.DataFrame:
-        """It has a row for each component, and a column for each view."""
-        layout, stats = self._source.layout, self._fit.stats(self._source.steps[index])
-        filled = 0
-        for chunk in read_tokens(self._source, index, self._chosen):
-            self._writes[filled : filled + len(chunk)] = stats.limit(chunk, layout)
-            filled += len(chunk)
-        roles = self._meter.measure(self._writes, layout) * (stats.scale > 0)[:, None]
-        return pd.DataFrame(roles.numpy(), columns=[view.name for view in self._views.shared])

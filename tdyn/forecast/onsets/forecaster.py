@@ -1,0 +1,115 @@
+"""Whether, when and where each role that is yet to form will do so."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from crosscoders import Layout
+from tdyn.forecast.onsets.analogues import Analogues, first_onset
+from tdyn.forecast.onsets.extrapolation import base_rate, extrapolate, fastest_growth
+from tdyn.forecast.onsets.roles import Course, RoleHistory, RoleRun
+
+_QUANTILES = 0.5, 0.1, 0.9
+_LEAST_CHANCE_TO_DATE = 0.2
+"""An onset that is less likely than this, however long the plan goes on, is given no step and no components."""
+_COMPONENTS_NAMED = 2
+_ROLE_FLOOR = 0.005
+"""This is added to each component's role, so that where all are noise the pilots' places decide."""
+_UNLIKE_PLACE = 0.15
+"""A component of a kind or at a depth at which the role formed in no pilot keeps this much of its claim."""
+_DEPTH_SPREAD = 0.5
+"""Depth runs from 0 to 1, and runs differ in it about this much."""
+
+
+class OnsetForecast(NamedTuple):
+    view: str
+    probability: float
+    """This is the chance that the role forms by the last step that was asked for."""
+    step: float
+    """This is the median step of the onset if it comes, and `low` and `high` hold 80% of the chance."""
+    low: float
+    high: float
+    components: tuple[str, ...]
+    basis: str
+    """It is `pilots`, `extrapolation`, or `base rate` where there is nothing else to go on."""
+    domains: tuple[str, ...]
+    """Training on these brings the onset nearer. With none, all training is taken to."""
+
+
+class OnsetForecaster:
+    """It learns once from the pilots, and then serves any plan. `course` is the exposure's own."""
+
+    def __init__(self, history: RoleHistory, course: Course, pilots: Sequence[RoleRun] = ()) -> None:
+        self._history = history
+        self._in_steps = any(pilot.course.unit != course.unit for pilot in pilots)
+        pilots = [RoleRun(pilot.history, self._comparable(pilot.course)) for pilot in pilots]
+        self.views = [view for view in history.views if history.is_open(view)[-1]]
+        self._pilots = {view: [pilot for pilot in pilots if view in pilot.history.views] for view in self.views}
+        self._analogues = {
+            view: Analogues(view, teaching, _other_views(view, history, teaching), bool(course.clock_by_domain))
+            for view, teaching in self._pilots.items()
+            if any(first_onset(pilot.history, view) for pilot in teaching)
+        }
+
+    def _comparable(self, course: Course) -> Course:
+        return course.in_steps() if self._in_steps else course
+
+    def forecast(self, course: Course, last_step: int, held: Collection[str] = ()) -> list[OnsetForecast]:
+        """`course` follows the plan far past the last step asked for. The components `held` cannot learn."""
+        run = RoleRun(self._history.without(held), self._comparable(course))
+        cutoff = self._history.steps[-1]
+        steps = np.union1d(course.steps[course.steps > cutoff], [cutoff, last_step]).astype(float)
+        return [self._forecast_view(view, run, steps, last_step, held) for view in self.views]
+
+    def _forecast_view(
+        self, view: str, run: RoleRun, steps: Float[np.ndarray, " point"], last_step: int, held: Collection[str]
+    ) -> OnsetForecast:
+        # Each pilot in which the role never formed lowers the base rate.
+        chance, basis, drive = base_rate(run, steps) / (1 + len(self._pilots[view])), "base rate", None
+        if growth := fastest_growth(run, view):
+            chance, basis, drive = extrapolate(run, steps, *growth), "extrapolation", growth[0]
+        dated, shown_on = chance * bool(growth), drive
+        if analogues := self._analogues.get(view):
+            taught, trust = analogues.forecast(run, steps)
+            dated = trust * taught + (1 - trust) * dated
+            chance = trust * taught + (1 - trust) * chance
+            if trust >= 0.5:
+                basis, drive, shown_on = "pilots", analogues.drive, analogues.shown_on
+        names = run.history.layout.names
+        free = np.array([name not in held for name in names])
+        claims = (run.history.where_driven(view, shown_on)[-1] + _ROLE_FLOOR) * _like_places(
+            run.history.layout, analogues
+        )
+        components = tuple(names[index] for index in np.argsort(-claims, kind="stable") if free[index])
+        probability = float(np.interp(last_step, steps, chance)) * bool(components)
+        if dated[-1] < _LEAST_CHANCE_TO_DATE or not components:
+            return OnsetForecast(view, probability, np.nan, np.nan, np.nan, (), basis, tuple(drive or ()))
+        step, low, high = (_first_reaching(steps, dated, quantile * dated[-1]) for quantile in _QUANTILES)
+        named = components[:_COMPONENTS_NAMED]
+        return OnsetForecast(view, probability, step, low, high, named, basis, tuple(drive or ()))
+
+
+def _other_views(view: str, history: RoleHistory, pilots: Sequence[RoleRun]) -> list[str]:
+    return [other for other in history.views if other != view and all(other in run.history.views for run in pilots)]
+
+
+def _first_reaching(steps: Float[np.ndarray, " point"], chance: Float[np.ndarray, " point"], wanted: float) -> float:
+    after = int((chance >= wanted).argmax())
+    return float(np.interp(wanted, chance[after - 1 : after + 1], steps[after - 1 : after + 1]).round())
+
+
+def _like_places(layout: Layout, analogues: Analogues | None) -> Float[np.ndarray, " component"]:
+    """Say how like each component is, in kind and depth, to those in which the role first formed in the pilots."""
+    likeness = []
+    for (history, _), onset in analogues.formed if analogues else ():
+        kind, depth = history.layout.components[onset.component].kind, _depths(history.layout)[onset.component]
+        same_kind = np.array([component.kind == kind for component in layout.components])
+        likeness.append(same_kind * np.exp(-(((_depths(layout) - depth) / _DEPTH_SPREAD) ** 2) / 2))
+    return _UNLIKE_PLACE + np.mean(likeness or [np.zeros(len(layout.names))], axis=0)
+
+
+def _depths(layout: Layout) -> Float[np.ndarray, " component"]:
+    layers = np.array([component.layer for component in layout.components])
+    return layers / max(layers.max(), 1)
