@@ -3,10 +3,14 @@
 import pandas as pd
 
 from tdyn.findings.finding import Finding, counted
+from tdyn.findings.onsets import describe_onset_forecast, describe_onset_scores
 from tdyn.results.run import Run
+from tdyn.run_folder.pieces.forecasts import NO_WEIGHTS
 
 _LEAST_SWITCHES = 50
 """A skill is not quoted from fewer switches than this, because it would be mostly chance."""
+_LEAST_CUTOFFS = 8
+"""Skill differs much between cutoffs, and resampling fewer than this understates that."""
 _OUTCOMES_TOLD = 3
 _CASES = {
     "mix_change": "After a change of mix",
@@ -20,8 +24,10 @@ def describe_forecasts(run: Run) -> list[Finding]:
     outcomes = _describe_outcomes(run)[::-1]
     backtest = _describe_backtest(run) if run.has("backtest") else []
     forecast = _describe_forecast(run) if run.has("forecast") else []
-    leading = outcomes[:1] + backtest[:1] or forecast[:1]
-    return [Finding.shown_in("forecasts", text).leads(text in leading) for text in outcomes + backtest + forecast]
+    expected, others = describe_onset_forecast(run) if run.has("forecast") else ([], [])
+    leading = expected[:1] + (outcomes[:1] + backtest[:1] or forecast[:1])
+    sentences = expected + outcomes + backtest + describe_onset_scores(run) + forecast + others
+    return [Finding.shown_in("forecasts", text).leads(text in leading) for text in sentences]
 
 
 def _describe_forecast(run: Run) -> list[str]:
@@ -35,14 +41,19 @@ def _describe_forecast(run: Run) -> list[str]:
         f"From step {about['cutoff']} to {default.step}, about {default.switch_on:,.0f} edges are forecast to measure "
         f"newly above the threshold, and {default.switch_off:,.0f} newly below ({basis})."
     ]
-    if not about["learned"]:
-        steps = ", ".join(map(str, about["from_prior"]))
-        sentences.append(
-            "The series is too short to learn from, or has too few moving edges, so this is the prior's forecast "
-            f"(step {steps})."
-        )
-        if others:
-            sentences.append("The prior's forecast follows the amount of training in a plan, but not its mix.")
+    for stand_in, steps in (
+        ("the prior's forecast", about["from_prior"]),
+        ("last strength", about.get("from_last_strength")),
+    ):
+        if steps:
+            sentences.append(
+                f"The series is too short to learn from, or has too few moving edges, so this is {stand_in} "
+                f"(step {', '.join(map(str, steps))})."
+            )
+    if others and not about["learned"]:
+        sentences.append("Such a forecast hardly follows a plan's mix, so it says little of how plans differ.")
+    if reason := about.get("no_look_ahead"):
+        sentences.append(f"The forecast has no look-ahead, and uses the history and the exposure alone: {reason}.")
     novelty = run.novelty.isel(step=0).to_series().dropna()
     if novelty.any():
         sentences.append(
@@ -67,6 +78,7 @@ def _describe_outcomes(run: Run) -> list[str]:
     sentences = []
     for _, score in run.outcome_scores.query("model == 'default'").tail(_OUTCOMES_TOLD).iterrows():
         verdict = f"had a Brier skill of {_interval(score, 'skill_over_last_strength')} over last strength"
+        verdict += ", with an interval that is too narrow because it is of one cutoff"
         if score["switches"] < _LEAST_SWITCHES:
             verdict = f"cannot be judged on {score['switches']} switches"
         sentences.append(f"The stored forecast {score['forecast']}, of step {score['step']}, {verdict}.")
@@ -87,12 +99,28 @@ def _describe_backtest(run: Run) -> list[str]:
     )
     learned = run.predictions.query("horizon == 1").groupby("cutoff")["learned"].first()
     if not learned.all():
-        sentence += f" At {(~learned).sum()} of them the series had too little to learn from, so it was the prior's."
+        sentence += f" At {(~learned).sum()} of them the series had too little to learn from, so it was that baseline."
+    if score["cutoffs"] < _LEAST_CUTOFFS:
+        sentence += " With so few cutoffs the interval is too narrow."
     gains = ", ".join(f"{row.input} {row.skill:.2f} ({row.walk_skill:.2f})" for row in run.input_gains.itertuples())
     return [
         sentence,
         *_describe_cases(run.case_scores),
         f"The skill that each input adds in turn (and adds on a random walk): {gains}.",
+        *_describe_weights(run),
+    ]
+
+
+def _describe_weights(run: Run) -> list[str]:
+    """If the weights add to the history and the exposure, those are no closed description of training."""
+    rows = run.predictions.query("horizon == 1")
+    if NO_WEIGHTS not in rows or rows[NO_WEIGHTS].equals(rows["probability"]):
+        return []
+    gain = run.input_gains.set_index("input").loc["weights"]
+    verdict = "are not a closed description of training" if gain["skill_low"] > 0 else "are not shown to miss anything"
+    return [
+        f"A look-ahead from the weights adds a skill of {_interval(gain, 'skill')}, so the strengths and the "
+        f"exposure {verdict}."
     ]
 
 

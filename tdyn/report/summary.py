@@ -50,6 +50,7 @@ def summarise(run: Run) -> dict[str, Any]:
         summary["learning_coefficients"] = json_records(run.learning_coefficients)
     if run.has("forecast"):
         summary |= {"forecast": run.forecast.attrs, "plans": json_records(run.plan_comparison)}
+        summary["onset_forecast"] = json_records(run.onset_forecast)
     if len(run.outcomes):
         summary["outcome_scores"] = json_records(run.outcome_scores)
     if run.has("backtest"):

@@ -19,6 +19,10 @@ class ToyConfig(Section):
         default={0: {"grammar": 1, "facts": 1, "sums": 1}, COPY_FROM: {"grammar": 1, "facts": 1, "sums": 1, "copy": 3}}
     )
     """The skills have these weights after each step, until the next step listed."""
+    freeze: dict[NonNegativeInt, list[str]] = Field(default={})
+    """These heads and MLPs, such as `L0.H1`, keep their weights after each step, until the next step listed."""
+    reshuffle: dict[NonNegativeInt, NonNegativeInt] = Field(default={})
+    """After each step, the batches come from this other seed. It makes a retraining of the same run."""
     layers: PositiveInt = 2
     heads: PositiveInt = 4
     width: PositiveInt = 64
@@ -37,6 +41,10 @@ class ToyConfig(Section):
         for step, weights in self.mix.items():
             if set(weights) - set(SKILLS) or not sum(weights.values()):
                 raise ValueError(f"mix at step {step} must give weight to some of {', '.join(SKILLS)}, and to no other")
+        heads = [f"H{head}" for head in range(self.heads)]
+        known = {f"L{layer}.{part}" for layer in range(self.layers) for part in (*heads, "MLP")}
+        if unknown := [name for names in self.freeze.values() for name in names if name not in known]:
+            raise ValueError(f"freeze names {unknown[0]!r}, which is no head or MLP of this model")
         if self.width % (4 * self.heads):
             raise ValueError(f"width ({self.width}) must be a multiple of 4 × heads ({self.heads})")
         return self

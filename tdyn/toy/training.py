@@ -3,6 +3,8 @@
 import json
 import os
 import tempfile
+from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,14 @@ import pandas as pd
 import torch
 import yaml
 from jaxtyping import Int
+from pydantic import ValidationError
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from crosscoders import InputError
 from crosscoders.runtime import default_device
+from tdyn.config.schema import ComponentsConfig
+from tdyn.look_ahead.held_weights import HeldWeights
+from tdyn.model.hooked import HookedCheckpoint
 from tdyn.model.loading import quiet_transformers
 from tdyn.progress import ConsoleProgress
 from tdyn.toy.config import ToyConfig
@@ -31,9 +37,9 @@ def train_toy(config: ToyConfig, out: Path | str, *, progress: bool = True) -> P
     is kept, and any other folder must be empty.
     """
     out = Path(out).resolve()
-    settings = config.model_dump_json(indent=1)
-    if (out / "toy.json").is_file() and (out / "toy.json").read_text(encoding="utf-8") == settings:
-        return out / "tdyn.yaml"
+    with suppress(OSError, ValidationError):
+        if ToyConfig.model_validate_json((out / "toy.json").read_bytes()) == config:
+            return out / "tdyn.yaml"
     if out.exists() and any(out.iterdir()):
         raise InputError(f"{out} is not empty, and does not hold this toy series: choose another folder")
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -49,7 +55,7 @@ def train_toy(config: ToyConfig, out: Path | str, *, progress: bool = True) -> P
             "exposure": "exposure.csv",
         }
         (folder / "tdyn.yaml").write_text(yaml.safe_dump(analysis, sort_keys=False), encoding="utf-8")
-        (folder / "toy.json").write_text(settings, encoding="utf-8")
+        (folder / "toy.json").write_text(config.model_dump_json(indent=1), encoding="utf-8")
         if out.exists():
             for path in sorted(folder.iterdir()):
                 os.replace(path, out / path.name)
@@ -111,8 +117,14 @@ def _train(config: ToyConfig, folder: Path, progress: bool) -> pd.DataFrame:
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     model.save_pretrained(folder / "checkpoint-0")
     steps = range(1, config.steps + 1)
-    exposure = []
+    exposure, held = [], None
     for step in ConsoleProgress()(steps, "Training") if progress else steps:
+        if step - 1 in config.reshuffle:
+            rng = np.random.default_rng([config.reshuffle[step - 1], 2])
+        if step - 1 in config.freeze:
+            held = HeldWeights(
+                HookedCheckpoint(deepcopy(model).requires_grad_(False), ComponentsConfig()), config.freeze[step - 1]
+            )
         # The rate is constant after the warm-up, so two runs agree for as long as their mixes do.
         rate = config.learning_rate * min(step / _WARM_UP_STEPS, 1)
         optimiser.param_groups[0]["lr"] = rate
@@ -121,6 +133,8 @@ def _train(config: ToyConfig, folder: Path, progress: bool) -> pd.DataFrame:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()
+        if held:
+            held.restore(model)
         exposure.append([step, step * ids.numel(), rate, *config.shares(step)])
         if step % config.save_every == 0 or step == config.steps:
             model.save_pretrained(folder / f"checkpoint-{step}")

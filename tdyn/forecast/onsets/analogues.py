@@ -35,7 +35,7 @@ _MOST_MOMENTS, _MOST_REHEARSED = 800, 200
 """Many or long pilots are thinned to about the first, of which the second are forecast to learn the weights."""
 _FEEDERS, _LEAST_FEEDING, _LEAST_ONSETS_FOR_FEEDERS = 2, 0.3, 3
 """Up to so many views feed one, if their growth correlates this well with its nearness, over this many onsets."""
-_OWN_PREDICTORS = 4
+_OWN_PREDICTORS = 6
 _WEIGHT, _WEIGHT_DOUBT = 2.0, 1.0
 """A predictor's log counts this much in a distance, a priori. More pilots bear a closer likeness."""
 _SPREAD, _SPREAD_DOUBT = 0.5, 0.5
@@ -99,10 +99,12 @@ class Analogues:
         return np.interp(steps, run.course.steps, run.course.progress(self.drive, self._power)) / self._usual
 
     def _state(self, run: RoleRun) -> Float[np.ndarray, " predictor"]:
-        """Describe the last checkpoint by its progress, its role in two ways, and its growth and the feeders'."""
+        """Describe the last checkpoint: depth, rate, progress, the role in two ways, its growth and the feeders'."""
         history, progress = run.history, self._progress(run, run.history.steps)
         sizes = history.of(self._view), history.where_driven(self._view, self.shown_on)
-        state = [progress[-1] + 2 * _SOON, *(size[-1].max() + _ROLE_FLOOR for size in sizes)]
+        rate = np.interp(history.steps[-1] + 1, run.course.steps, run.course.clock) / (history.steps[-1] + 1)
+        state = [history.layout.components[-1].layer + 1, rate + 1e-30, progress[-1] + 2 * _SOON]
+        state += [size[-1].max() + _ROLE_FLOOR for size in sizes]
         # Before the driving text joins there is no progress, and so no growth.
         since = np.interp(max(progress[-1] - _GROWTH_SPAN, 0), progress, np.arange(len(progress)))
         blend = (1 - np.abs(np.arange(len(progress)) - since)).clip(0)
@@ -173,7 +175,8 @@ def _distances(
     weights: Float[Tensor, " predictor"],
 ) -> Float[Tensor, "query moment"]:
     """Give the squared distances, with each predictor scaled by its weight."""
-    states, others = states * weights, others * weights
+    centre = others.mean(0)  # or the squares would lose the differences to rounding
+    states, others = (states - centre) * weights, (others - centre) * weights
     return (states.square().sum(1, keepdim=True) + others.square().sum(1) - 2 * states @ others.T).clamp_min(0)
 
 

@@ -1,6 +1,6 @@
 """Whether, when and where each role that is yet to form will do so."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,40 +38,64 @@ class OnsetForecast(NamedTuple):
     """Training on these brings the onset nearer. With none, all training is taken to."""
 
 
+class Teachers:
+    """The pilots' roles. What they teach of a view is learned once, when it is first asked for."""
+
+    def __init__(self, pilots: Sequence[RoleRun] = ()) -> None:
+        self.pilots = pilots
+        self._learned: dict[tuple[Hashable, ...], Analogues | None] = {}
+
+    def with_view(self, view: str) -> list[RoleRun]:
+        return [pilot for pilot in self.pilots if view in pilot.history.views]
+
+    def comparable(self, course: Course, unit: str) -> Course:
+        """Unless all the pilots' training is known in the run's own `unit`, all are compared by their steps."""
+        return course if all(pilot.course.unit == unit for pilot in self.pilots) else course.in_steps()
+
+    def analogues(self, view: str, views: Sequence[str], course: Course) -> Analogues | None:
+        """Serve a run that has these views and such a course. It is None if the role formed in no pilot."""
+        mix_known = bool(course.clock_by_domain)
+        if (key := (view, *views, course.unit, mix_known)) not in self._learned:
+            pilots = [RoleRun(history, self.comparable(own, course.unit)) for history, own in self.with_view(view)]
+            other = [name for name in views if name != view and all(name in run.history.views for run in pilots)]
+            formed = any(first_onset(pilot.history, view) for pilot in pilots)
+            self._learned[key] = Analogues(view, pilots, other, mix_known) if formed else None
+        return self._learned[key]
+
+
 class OnsetForecaster:
-    """It learns once from the pilots, and then serves any plan. `course` is the exposure's own."""
+    """It serves any plan from one cutoff, whose latest roles are `history`."""
 
-    def __init__(self, history: RoleHistory, course: Course, pilots: Sequence[RoleRun] = ()) -> None:
+    def __init__(self, history: RoleHistory, teachers: Teachers) -> None:
         self._history = history
-        self._in_steps = any(pilot.course.unit != course.unit for pilot in pilots)
-        pilots = [RoleRun(pilot.history, self._comparable(pilot.course)) for pilot in pilots]
-        self.views = [view for view in history.views if history.is_open(view)[-1]]
-        self._pilots = {view: [pilot for pilot in pilots if view in pilot.history.views] for view in self.views}
-        self._analogues = {
-            view: Analogues(view, teaching, _other_views(view, history, teaching), bool(course.clock_by_domain))
-            for view, teaching in self._pilots.items()
-            if any(first_onset(pilot.history, view) for pilot in teaching)
-        }
-
-    def _comparable(self, course: Course) -> Course:
-        return course.in_steps() if self._in_steps else course
+        self._teachers = teachers
 
     def forecast(self, course: Course, last_step: int, held: Collection[str] = ()) -> list[OnsetForecast]:
         """`course` follows the plan far past the last step asked for. The components `held` cannot learn."""
-        run = RoleRun(self._history.without(held), self._comparable(course))
-        cutoff = self._history.steps[-1]
+        history, teachers = self._history, self._teachers
+        run, cutoff = RoleRun(history.without(held), teachers.comparable(course, course.unit)), history.steps[-1]
         steps = np.union1d(course.steps[course.steps > cutoff], [cutoff, last_step]).astype(float)
-        return [self._forecast_view(view, run, steps, last_step, held) for view in self.views]
+        return [
+            self._forecast_view(view, run, teachers.analogues(view, history.views, course), steps, last_step, held)
+            for view in history.views
+            if history.is_open(view)[-1]
+        ]
 
     def _forecast_view(
-        self, view: str, run: RoleRun, steps: Float[np.ndarray, " point"], last_step: int, held: Collection[str]
+        self,
+        view: str,
+        run: RoleRun,
+        analogues: Analogues | None,
+        steps: Float[np.ndarray, " point"],
+        last_step: int,
+        held: Collection[str],
     ) -> OnsetForecast:
         # Each pilot in which the role never formed lowers the base rate.
-        chance, basis, drive = base_rate(run, steps) / (1 + len(self._pilots[view])), "base rate", None
+        chance, basis, drive = base_rate(run, steps) / (1 + len(self._teachers.with_view(view))), "base rate", None
         if growth := fastest_growth(run, view):
             chance, basis, drive = extrapolate(run, steps, *growth), "extrapolation", growth[0]
         dated, shown_on = chance * bool(growth), drive
-        if analogues := self._analogues.get(view):
+        if analogues:
             taught, trust = analogues.forecast(run, steps)
             dated = trust * taught + (1 - trust) * dated
             chance = trust * taught + (1 - trust) * chance
@@ -89,10 +113,6 @@ class OnsetForecaster:
         step, low, high = (_first_reaching(steps, dated, quantile * dated[-1]) for quantile in _QUANTILES)
         named = components[:_COMPONENTS_NAMED]
         return OnsetForecast(view, probability, step, low, high, named, basis, tuple(drive or ()))
-
-
-def _other_views(view: str, history: RoleHistory, pilots: Sequence[RoleRun]) -> list[str]:
-    return [other for other in history.views if other != view and all(other in run.history.views for run in pilots)]
 
 
 def _first_reaching(steps: Float[np.ndarray, " point"], chance: Float[np.ndarray, " point"], wanted: float) -> float:

@@ -14,6 +14,7 @@ from crosscoders.strength import StrengthMeter
 from tdyn.forecast.forecaster import Forecaster
 from tdyn.forecast.history import History, Plan, window
 from tdyn.forecast.look_ahead import LookAhead
+from tdyn.forecast.onsets.forecaster import Teachers
 from tdyn.forecast.onsets.roles import ROLE_MEMORY
 from tdyn.inputs.exposure.table import Exposure
 from tdyn.run_folder import names
@@ -78,7 +79,7 @@ def look_back(
     pilot_histories = [pilot.history for pilot in usable]
     forecaster = Forecaster(history.latest(window(horizon)), pilot_histories, config.prior.family, config.seed)
     roles = role_history(_latest_roles(context, fit, series_stats), source.layout)
-    onsets = OnsetTables(roles, exposure, [pilot.roles for pilot in usable if pilot.roles])
+    onsets = OnsetTables(roles, Teachers([pilot.roles for pilot in usable if pilot.roles]))
     look_aheads, reason = None, None
     try:
         look_aheads = LookAheads(context, steps, series_stats, code)

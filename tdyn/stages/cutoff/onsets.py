@@ -1,15 +1,12 @@
 """Onset forecasts as tables: from roles and exposure to the arrays that the forecaster sees, and to what came of it."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from crosscoders import Layout
-from tdyn.forecast.onsets.forecaster import OnsetForecaster
-from tdyn.forecast.onsets.roles import Course, RoleHistory, RoleRun, find_onset
-from tdyn.inputs.exposure.table import Exposure
+from tdyn.forecast.onsets.forecaster import OnsetForecaster, Teachers
+from tdyn.forecast.onsets.roles import Course, RoleHistory, find_onset
 from tdyn.run_folder.pieces.forecasts import ONSET_COLUMNS
 from tdyn.run_folder.pieces.labels import WHOLE_PROBE
 from tdyn.stages.cutoff.request import TrainingPlan
@@ -41,12 +38,12 @@ def course_of(clocks: pd.DataFrame, unit: str) -> Course:
 
 
 class OnsetTables:
-    """It forecasts onsets from one cutoff's roles. `exposure` is the series' own."""
+    """It forecasts onsets from one cutoff's roles."""
 
-    def __init__(self, history: RoleHistory, exposure: Exposure, pilots: Sequence[RoleRun]) -> None:
+    def __init__(self, history: RoleHistory, teachers: Teachers) -> None:
         self._history = history
         self._cutoff = int(history.steps[-1])
-        self._forecaster = OnsetForecaster(history, self._course(TrainingPlan(exposure), self._cutoff + 1), pilots)
+        self._forecaster = OnsetForecaster(history, teachers)
 
     def _course(self, plan: TrainingPlan, last_step: int) -> Course:
         cutoff, exposure = self._cutoff, plan.exposure

@@ -142,16 +142,17 @@ def test_the_volatility_model_learns_how_hard_a_change_of_mix_hits_and_does_not_
 
 
 @pytest.mark.parametrize("checkpoints", [1, 2, 3])
-def test_a_short_history_gets_the_priors_forecast(checkpoints):
+def test_a_short_history_gets_last_strength_and_one_checkpoint_the_priors_forecast(checkpoints):
     strength = strengths(0.3 * noise(checkpoints + 1))
     forecaster = Forecaster(history_of(strength[:-1]))
     plan = plan_for(forecaster.history)
     assert not forecaster.learned(plan)
-    np.testing.assert_array_equal(forecaster.default(plan), forecaster.prior(plan))
+    stand_in = forecaster.baselines(plan)["last_strength"] if checkpoints > 1 else forecaster.prior(plan)
+    np.testing.assert_array_equal(forecaster.default(plan), stand_in)
     assert brier(forecaster.default(plan), strength[-1]) < brier(strength[-2] >= 1, strength[-1])
 
 
-def test_a_history_in_which_nothing_moved_gets_the_priors_forecast():
+def test_a_history_in_which_nothing_moved_is_forecast_to_stay():
     forecaster = Forecaster(history_of(strengths(0 * noise(6))))
     plan = plan_for(forecaster.history)
     assert not forecaster.learned(plan)

@@ -100,12 +100,12 @@ def test_another_question_at_the_same_cutoff_overwrites_nothing(toy, tmp_path):
     assert len(open_run(tmp_path).stored_forecasts) == 2
 
 
-def test_a_series_too_short_to_learn_from_gets_the_priors_forecast_and_says_so(toy, backtested, tmp_path):
+def test_a_series_too_short_to_learn_from_gets_last_strength_and_says_so(toy, backtested, tmp_path):
     run = pipeline(toy, tmp_path, "forecast.until=30").forecast()
-    assert run.forecast.attrs["from_prior"] == [60]
-    assert re.search("too short to learn from.*the prior's forecast", (tmp_path / "summary.json").read_text())
+    assert run.forecast.attrs["from_last_strength"] == [60]
+    assert re.search("too short to learn from.*this is last strength", (tmp_path / "summary.json").read_text())
     rows = backtested.predictions.query("cutoff == 30 and horizon == 1").set_index(["component", "feature"])
-    np.testing.assert_array_equal(rows["prior"], run.forecast.sel(step=60).to_series()[rows.index])
+    np.testing.assert_array_equal(rows["last_strength"], run.forecast.sel(step=60).to_series()[rows.index])
 
 
 def test_with_no_exposure_the_forecast_says_that_it_has_steps_alone(toy, tmp_path):
@@ -123,7 +123,7 @@ def test_the_backtest_takes_every_cutoff_and_horizon_and_goes_early_to_late(back
     assert {row["case"] for row in summary["case_scores"]} == set(backtested.cases)
     assert len(backtested.cases) == 4
     gains = backtested.input_gains.set_index("input")
-    assert list(gains.index) == ["mask", "older history", "strength", "exposure"]
+    assert list(gains.index) == ["mask", "older history", "strength", "exposure", "weights"]
     assert (gains.loc["mask", ["skill_low", "walk_skill_low"]] > 0.2).all()
 
 

@@ -15,6 +15,8 @@ from tdyn import InputError
 from tdyn.findings import findings
 from tdyn.run_folder.pieces.extraction import StoredExtraction
 from tdyn.run_folder.store import Store
+from tdyn.stages.cutoff.look_ahead import LookAheads
+from tdyn.stages.interpretation.roles import RoleReader
 from tests.conftest import pipeline
 
 CUTOFF = "forecast={until: 90, steps: [120, 150]}"
@@ -23,7 +25,9 @@ CUTOFF = "forecast={until: 90, steps: [120, 150]}"
 def forecast(series, out, *overrides):
     run = pipeline(series, out, CUTOFF, *overrides).forecast()
     assert run.forecast.attrs["learned"]
-    return run.forecast.values.tobytes() + run.novelty.values.tobytes()
+    assert run.forecast.attrs["look_ahead"]
+    arrays = run.forecast, run.forecast_without_weights, run.novelty
+    return {"onsets": run.onset_forecast.to_csv()} | dict(enumerate(array.values.tobytes() for array in arrays))
 
 
 def replace_future(series, steps=(120, 150)):
@@ -45,6 +49,7 @@ def test_replacing_later_checkpoints_leaves_the_forecast_bit_identical(series, t
 
 def test_later_checkpoints_are_never_opened(series, tmp_path, intact):
     (series / "checkpoint-120" / "model.safetensors").write_bytes(b"rubbish")
+    (series / "checkpoint-120" / "optimizer.pt").write_bytes(b"rubbish")
     (series / "checkpoint-150" / "config.json").unlink()
     assert forecast(series, tmp_path / "out") == intact
 
@@ -94,7 +99,32 @@ def leak_into_the_training_rows(monkeypatch, later):
     monkeypatch.setattr(tdyn.stages.cutoff.look_back.StrengthMeter, "measure_series", measure_series)
 
 
-@pytest.mark.parametrize("leak", [leak_into_the_code, leak_into_the_scales, leak_into_the_training_rows])
+def leak_into_the_look_ahead(monkeypatch, later):
+    """It starts from the weights of the checkpoint after each."""
+    whole = LookAheads._change
+
+    def change(self, index, *rest):
+        self._stats, self._before = later(), self._before | {120: 90}
+        return whole(self, index + 1, *rest)
+
+    monkeypatch.setattr(LookAheads, "_change", change)
+
+
+def leak_into_the_roles(monkeypatch, later):
+    whole = RoleReader.measure
+    monkeypatch.setattr(RoleReader, "measure", lambda self, index, _: whole(self, index + 1, later()[index + 1]))
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        leak_into_the_code,
+        leak_into_the_scales,
+        leak_into_the_training_rows,
+        leak_into_the_look_ahead,
+        leak_into_the_roles,
+    ],
+)
 def test_replacing_later_checkpoints_would_catch_a_leak(leak, series, tmp_path, monkeypatch):
     series_stats, made = [], []
     leak(monkeypatch, lambda: series_stats)
@@ -137,6 +167,15 @@ def test_a_pilot_that_is_this_very_run_is_left_out(toy, finished, tmp_path, inta
     assert any("1 pilot(s) were left out" in sentence for sentence in findings(tdyn.open_run(tmp_path)))
 
 
+def test_a_pilot_that_is_this_very_run_would_show_in_the_onsets_and_in_the_mask(
+    toy, finished, tmp_path, intact, monkeypatch
+):
+    monkeypatch.setattr(tdyn.stages.cutoff.look_back, "usable_pilots", lambda pilots, *_: pilots)
+    leaked = forecast(toy, tmp_path, f"pilots=[{finished.folder}]")
+    assert leaked["onsets"] != intact["onsets"]
+    assert leaked[0] != intact[0]
+
+
 def test_a_pilot_made_of_the_later_checkpoints_is_refused(toy, tmp_path):
     pipeline(toy, tmp_path / "pilot", "series=[checkpoint-120, checkpoint-150]", "exposure=").fit()
     with pytest.raises(InputError, match=r"holds checkpoint 1\d0 .* after the cutoff 90"):
@@ -146,9 +185,11 @@ def test_a_pilot_made_of_the_later_checkpoints_is_refused(toy, tmp_path):
 def test_later_checkpoints_do_not_reach_a_backtests_forecasts(series, finished, tmp_path):
     replace_future(series, [150])
     changed = pipeline(series, tmp_path / "out", "backtest.start=120").backtest()
-    models = ["probability", "prior", "strength_history", "last_strength", "markov", "shuffled_plan"]
+    models = ["probability", "no_weights", "prior", "strength_history", "last_strength", "markov", "shuffled_plan"]
     assert changed.predictions[models].equals(finished.predictions[models])
     assert not changed.predictions["outcome"].equals(finished.predictions["outcome"])
+    said = ["view", "probability", "step", "components"]
+    assert changed.backtest_onsets[said].equals(finished.backtest_onsets[said])
     for case in "other_documents", "random_walk":
         assert changed.cases[case]["probability"].equals(finished.cases[case]["probability"])
 

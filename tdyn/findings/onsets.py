@@ -1,0 +1,61 @@
+"""Which roles are forecast to form, and how such forecasts did, in plain sentences."""
+
+from typing import Any
+
+from tdyn.findings.finding import counted
+from tdyn.interpret.views import listed
+from tdyn.results.run import Run
+from tdyn.run_folder.pieces.forecasts import OWN_PLAN
+
+_WORTH_TELLING = 0.25
+"""A role that is less likely than this under every plan is only counted, unless it is seen to be growing."""
+_BASES = {
+    "pilots": "by the pilots",
+    "extrapolation": "an extrapolation of its growth, with no pilot to go by",
+    "base rate": "a base rate, with nothing to go by",
+}
+
+
+def describe_onset_forecast(run: Run) -> tuple[list[str], list[str]]:
+    """Give the sentences on the roles that are expected under the exposure's own plan, and then the others."""
+    expected, others, unknown = [], [], []
+    for view, rows in run.onset_forecast.groupby("view", sort=False):
+        if rows["step"].isna().all() and rows["probability"].max() < _WORTH_TELLING:
+            unknown += [f"`{view}`"] * bool((rows["basis"] == "base rate").all())
+            continue
+        for row in rows.itertuples():
+            is_expected = row.plan == OWN_PLAN and row.probability >= _WORTH_TELLING and row.components
+            (expected if is_expected else others).append((-row.probability * bool(is_expected), _describe(row)))
+    sentences = [[text for _, text in sorted(found, key=lambda pair: pair[0])] for found in (expected, others)]
+    if unknown:
+        sentences[1].append(
+            f"No role {listed(unknown, 'or')} has formed or is growing, and no pilot shows one forming. "
+            "One may still come."
+        )
+    return sentences[0], sentences[1]
+
+
+def _describe(row: Any) -> str:
+    plan = "The" if row.plan == OWN_PLAN else f"Under the plan {row.plan}, the"
+    sentence = (
+        f"{plan} role `{row.view}` forms by step {row.by} with probability {row.probability:.2f} ({_BASES[row.basis]})."
+    )
+    if row.components:
+        sentence += (
+            f" If it forms, that is near step {row.step:.0f} ({row.low:.0f} to {row.high:.0f}), likeliest in "
+            f"{listed(row.components, 'or')}."
+        )
+    return sentence + (f" It is driven by training on {listed(row.domains)}." if row.domains else "")
+
+
+def describe_onset_scores(run: Run) -> list[str]:
+    sentences = []
+    for score in run.onset_scores.itertuples():
+        if score.onsets or score.false_alarms:
+            sentence = (
+                f"Of {counted(score.forecasts, f'{score.of} onset forecast')}, {score.onsets} were of a role that went "
+                f"on to form, and {score.foreseen} of those foresaw it, with "
+                f"{counted(score.false_alarms, 'false alarm')}."
+            )
+            sentences.append(sentence)
+    return sentences
