@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 from crosscoders import Layout
 from tdyn.forecast.onsets.forecaster import OnsetForecaster, Teachers
@@ -24,8 +25,8 @@ def run(needs, head=3, seed=0, warning=0.1, **plan):
     looped = np.interp(STEPS, training.steps, training.clock_by_domain["looped"])
     by_domain = np.random.default_rng(seed).uniform(0, 0.008, (len(STEPS), 2, 6, 4))
     by_domain[..., 0] = 0.9
-    by_domain[:, 1, 0, 1] += 0.15 + 0.6 / (1 + np.exp((needs - warning - looped) / 0.03))
-    by_domain[:, 1, head, 2] += 0.4 / (1 + np.exp((needs - looped) / 0.02))
+    by_domain[:, 1, 0, 1] += 0.15 + 0.6 * expit((looped + warning - needs) / 0.03)
+    by_domain[:, 1, head, 2] += 0.4 * expit((looped - needs) / 0.02)
     return RoleRun(RoleHistory(LAYOUT, VIEWS, ["prose", "looped"], STEPS, by_domain.mean(1), by_domain), training)
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
+from transformers import AutoModelForCausalLM
 
 import tdyn.stages.cutoff.look_ahead
 from tdyn import InputError, brier_skill
@@ -35,7 +36,7 @@ def planned(toy, tmp_path_factory):
 def test_each_intervention_shows_in_the_forecast(planned):
     probability, was = planned.forecast_plans["probability"].sel(step=150), planned.stored_forecasts[0].strength
     switches = abs(probability - (was >= planned.forecast.attrs["threshold"])).sum("feature")
-    assert switches.sel(plan="frozen", component="L0.MLP") < 0.6 * switches.sel(plan="default", component="L0.MLP")
+    assert switches.sel(plan="frozen", component="L0.H0") < 0.6 * switches.sel(plan="default", component="L0.H0")
     assert probability.sel(plan="cut", component="L1.H1").max() < 0.001
     assert switches.sel(plan="new").sum() > 1.2 * switches.sel(plan="default").sum()
     assert planned.plan_comparison["novelty"].isna().tolist() == [False, True, True, True]
@@ -85,12 +86,12 @@ def test_a_look_ahead_trains_on_nothing_that_it_measures_and_resumes_the_optimis
     monkeypatch.setattr(
         tdyn.stages.cutoff.look_ahead, "train_ahead", lambda *given: seen.append(given) or train(*given)
     )
-    job = pipeline(series, tmp_path / "out", "forecast.until=120", "look_ahead.text=probe.jsonl")
-    with job.source.hooked(4) as hooked:
-        optimiser = torch.optim.AdamW(hooked.model.requires_grad_().parameters())
-        hooked.model(job.source.ids[:8], labels=job.source.ids[:8]).loss.backward()
-        optimiser.step()
+    model, ids = AutoModelForCausalLM.from_pretrained(series / "checkpoint-120"), torch.arange(2, 130).view(8, 16) % 60
+    optimiser = torch.optim.AdamW(model.parameters())
+    model(ids, labels=ids).loss.backward()
+    optimiser.step()
     torch.save(optimiser.state_dict(), series / "checkpoint-120" / "optimizer.pt")
+    job = pipeline(series, tmp_path / "out", "forecast.until=120", "look_ahead.text=probe.jsonl")
     about = job.forecast().forecast.attrs["look_ahead"]
     assert (about["text"], about["optimizer_state"]) == ("look_ahead.text", True)
     assert [given[4] is not None for given in seen] == [False, False, True]
