@@ -1,7 +1,7 @@
 """How good the forecasts are.
 
 python benchmarks/forecast.py skill DIR [--start STEP]        a finished backtest, other baselines, and two ceilings
-python benchmarks/forecast.py branches --out DIR [--seed N]   whether a forecast gains from knowing its own plan
+python benchmarks/forecast.py branches --out DIR [--seed N]   the gain from knowing the plan, and from a retraining
 """
 
 import shutil
@@ -12,8 +12,10 @@ import numpy as np
 import pandas as pd
 import typer
 from sklearn.isotonic import IsotonicRegression
+from sklearn.linear_model import LogisticRegression
 
-from tdyn import Pipeline, brier_skill, load_config, open_run, score_predictions
+from tdyn import Pipeline, Run, brier_skill, load_config, open_run, score_predictions
+from tdyn.forecast.history import level_of
 from tdyn.results.derived.scores import input_gains, score_novelty
 from tdyn.toy.config import ToyConfig
 from tdyn.toy.training import train_toy
@@ -31,7 +33,7 @@ BRANCHES = {
     "grammar only": {"grammar": 1},
     "sums only": {"sums": 1},
 }
-PAIRS = ("same", "adds copy"), ("adds copy", "sums only"), ("grammar only", "sums only"), ("same", "grammar only")
+PAIRS = ("same", "adds copy"), ("grammar only", "sums only"), ("same", "grammar only"), ("same", "freezes")
 
 
 def show(title: str, table: pd.DataFrame) -> None:
@@ -77,27 +79,38 @@ def skill(folder: Path, start: int = 0) -> None:
 @app.command()
 def branches(out: Annotated[Path, typer.Option()], seed: int = 10) -> None:
     """Each forecast is stored while only the trunk exists, and scored once a branch's checkpoint is added."""
-    toys = {
-        name: ToyConfig(steps=BRANCH_AT + INTERVAL, save_every=INTERVAL, mix={0: TRUNK, BRANCH_AT: mix}, seed=seed)
-        for name, mix in BRANCHES.items()
+    head = f"L{seed % 2}.H0"
+    changes = {name: {"mix": {0: TRUNK, BRANCH_AT: mix}} for name, mix in BRANCHES.items()}
+    changes |= {"freezes": {"freeze": {BRANCH_AT: [head]}}, "retrained": {"reshuffle": {BRANCH_AT: seed}}}
+    common = {"steps": BRANCH_AT + INTERVAL, "save_every": INTERVAL, "mix": {0: TRUNK}, "seed": seed}
+    series = {
+        name: train_toy(ToyConfig(**common | own), out / name, progress=False).parent for name, own in changes.items()
     }
-    series = {name: train_toy(toy, out / name, progress=False).parent for name, toy in toys.items()}
     last, trunk = f"checkpoint-{BRANCH_AT + INTERVAL}", out / "trunk"
     shutil.copytree(series["same"], trunk, ignore=shutil.ignore_patterns(last), dirs_exist_ok=True)
-    plans = {name: str(folder / "exposure.csv") for name, folder in series.items()}
-    stored = Pipeline(
-        load_config(trunk / "tdyn.yaml", [f"forecast.plans={plans}"]), out / "run", progress=False
-    ).forecast()
-    outcomes = {}
-    for name, folder in series.items():
-        run = Pipeline(folder / "tdyn.yaml", out / "run", progress=False).forecast()
-        outcomes[name] = run.outcomes[run.outcomes["forecast"] == stored.stored_forecasts[0].name]
+    plans = {name: str(series[name] / "exposure.csv") for name in BRANCHES} | {"freezes": {"freeze": head}}
+    asked = [f"forecast={ {'until': BRANCH_AT, 'plans': plans} }", f"exposure={trunk / 'exposure.csv'}"]
+
+    def forecast(folder: Path) -> Run:
+        return Pipeline(load_config(folder / "tdyn.yaml", asked), out / "run", progress=False).forecast()
+
+    threshold = forecast(trunk).forecast.attrs["threshold"]
+    outcomes = {name: forecast(folder).outcomes for name, folder in series.items()}
     rows = [
         {"branch": own, "other": other, **brier_skill(outcomes[own], f"plan:{own}", f"plan:{other}")}
         for pair in PAIRS
         for own, other in (pair, pair[::-1])
     ]
     show("Skill of the own plan over the other's", pd.DataFrame(rows))
+    same = outcomes["same"].assign(retraining=by_retraining(outcomes["same"], outcomes["retrained"], threshold))
+    skills = {model: brier_skill(same, model, "last_strength") for model in ("no_weights", "default", "retraining")}
+    show("Skill over last strength, where training goes on as before", pd.DataFrame(skills).T)
+
+
+def by_retraining(own: pd.DataFrame, other: pd.DataFrame, threshold: float) -> np.ndarray:
+    """Forecast from the cutoff and a whole retraining on other batches. It is calibrated on the very outcomes."""
+    levels = level_of(np.c_[own["strength"], other["later_strength"]] / threshold)
+    return LogisticRegression(C=1e3).fit(levels, own["outcome"]).predict_proba(levels)[:, 1]
 
 
 if __name__ == "__main__":

@@ -147,7 +147,8 @@ class DefaultModel:
         for node, weight in _QUADRATURE:
             variance = base * np.exp(node * _BASE_DOUBT) + mix_change * np.exp(node * _MIX_CHANGE_DOUBT)
             own_width = width * np.sqrt(variance + 1e-18)
-            change = foresight.shift + centre * own_width + self._unseen_rise * np.log1p(variance)
+            rise = self._unseen_rise * np.log1p(variance - (1 - foresight.rise) * base * np.exp(node * _BASE_DOUBT))
+            change = foresight.shift + centre * own_width + rise
             above = self.history.level[-1] + change - THRESHOLD_LEVEL
             widths_above = above / np.sqrt(own_width**2 + foresight.added_variance)
             probability += weight * stdtr(_TAIL_DEGREES, widths_above / _TAIL_SCALE)

@@ -10,6 +10,8 @@ STEADY_LOOK_AHEADS = 3
 """One is from the cutoff. That before it is rehearsed against what happened, and each has the one before as control."""
 _TREND = 0.8
 """The network's own forecast keeps this weight, since a look-ahead foresees part of the same change."""
+_RISE = 0.3
+"""The code has not seen a look-ahead either, so that shows most of the rise that the default model corrects for."""
 _USUAL_WEIGHTS, _WEIGHT_PRECISION = np.array([0.5, -0.17]), 0.1
 """The rehearsal shrinks the weights of a look-ahead and its control towards the first, as strongly as the second."""
 _WILDEST = 6
@@ -17,8 +19,6 @@ _WILDEST = 6
 _SHOCK_SIZE, _SHOCK_WEIGHTS = 0.06, (0.45, 1.8)
 """A brief look-ahead overstates a sudden shock, such as new text, and understates slow forgetting. So a shock is
 weighted to have about this mean size, within these bounds. Both were chosen on reference run a."""
-_UNFORESEEN = 0.6
-"""A brief look-ahead leaves this share of the variance that a change of mix brings."""
 _SHOCK_DOUBT = 0.45
 """A foreseen shock adds this share of its size to the width."""
 
@@ -53,6 +53,8 @@ class Foresight(NamedTuple):
     shift: Float[np.ndarray, "component feature"] | float = 0.0
     trend: float = 1.0
     """The network's centre is multiplied by this."""
+    rise: float = 1.0
+    """This share of the base variance still counts towards the rise that a code which has seen the history hides."""
     base: Float[np.ndarray, "component 1"] | float = 1.0
     """The two parts of the variance are multiplied by this and the next."""
     mix_change: Float[np.ndarray, "component 1"] | float = 1.0
@@ -69,7 +71,7 @@ def foresee(
         controlled = steady if len(steady) == STEADY_LOOK_AHEADS else np.concatenate([0 * steady[:1], steady])
         weights, left = _rehearse(controlled[:2][::-1], rehearsal)
         shift = np.tensordot(weights[: len(steady) - 1], steady[::-1][: len(steady) - 1], 1)
-        foresight = Foresight(amount * shift, _TREND, base=left**2)
+        foresight = Foresight(amount * shift, _TREND, _RISE, base=left**2)
     if look_ahead.planned is None:
         return foresight
 
@@ -85,8 +87,9 @@ def foresee(
     return Foresight(
         shift=pace * foresight.shift + shock,
         trend=foresight.trend,
+        rise=foresight.rise,
         base=pace**2 * foresight.base,
-        mix_change=pace**2 * _UNFORESEEN * brevity,
+        mix_change=pace**2 * brevity,
         added_variance=_SHOCK_DOUBT**2 * (shock**2 + size(shock) ** 2) / 2,
     )
 
