@@ -2,10 +2,13 @@
 
 python benchmarks/effects.py screen CONFIG --out DIR        the screen against exact ablation
 python benchmarks/effects.py pairs CONFIG FILE --out DIR    a BLiMP file against plain transformers, and its top edges
+python benchmarks/effects.py head CONFIG --out DIR          the shortlist against the whole LM head
+python benchmarks/effects.py opening CONFIG --out DIR       the time to open a first and a second experiment
 """
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +21,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from tdyn import Config, Pipeline, load_config
+from tdyn.run_folder import names
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 Out = Annotated[Path, typer.Option()]
@@ -67,6 +71,39 @@ def pairs(config: Path, file: Path, out: Out, edges: int = 20, draws: int = 10) 
         f"margin {-experiment.loss.effect:.3f}; the top edges cost {top.effect:.3f} ({top.low:.3f} to {top.high:.3f})"
     )
     print(f"random edges cost {np.mean(random):.4f} on average, and {np.abs(random).max():.4f} at most")
+
+
+@app.command()
+def head(config: Path, out: Out, task: str = "loss", edges: int = 10) -> None:
+    """At the last checkpoint: every component, the two splices, and the edges that the screen ranks highest."""
+    with Pipeline(config, out, progress=False).experiment(task) as experiment:
+        whole, short = experiment._runners.test, replace(experiment._runners, shortlist=True).test
+        leading = experiment._edges(experiment.screen().nlargest(edges, "effect"))
+        layout = whole.hooked.layout
+        edits = {name: whole.components([index]) for index, name in enumerate(layout.names)}
+        edits |= {f"{layout.names[edge[0]]} {edge[1]}": whole.edges([edge]) for edge in leading}
+        edits |= dict(zip(["splice", "blank"], whole.splices(), strict=True))
+        estimates = []
+        for runner in whole, short:
+            started = time.process_time()
+            estimates.append(runner.estimate(runner.ablate(list(edits.values()))))
+            print(f"{type(runner.scorer).__name__}: {time.process_time() - started:.1f} s")
+    exact, errors = estimates[0], abs(estimates[1].effect - estimates[0].effect)
+    table = pd.DataFrame({"effect": exact.effect, "error": errors}, list(edits))
+    table = table.assign(of_effect=errors / abs(exact.effect), of_half_interval=errors / (exact.high - exact.effect))
+    print(table.to_string(), table.agg(["median", "max"]).to_string(), sep="\n")
+
+
+@app.command()
+def opening(config: Path, out: Out, task: str = "loss") -> None:
+    """This deletes the stored readouts, so that the first experiment must fit one."""
+    pipeline = Pipeline(config, out, progress=False)
+    for path in (out / names.CACHE).glob("readout-*"):
+        path.unlink()
+    for which in "first", "second":
+        started = time.process_time()
+        with pipeline.experiment(task):
+            print(f"{which}: {time.process_time() - started:.2f} s")
 
 
 if __name__ == "__main__":

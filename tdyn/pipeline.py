@@ -13,7 +13,7 @@ import xarray as xr
 
 from crosscoders import InputError, Workspace
 from crosscoders.runtime import GB, SINGLE_PROCESS, ProcessGroup, default_device, silently, torch_defaults
-from tdyn.causal.ablation import CheckpointDecoders
+from tdyn.causal.ablation import CheckpointDecoders, TaskRunners
 from tdyn.causal.direct_path import promoted_tokens
 from tdyn.causal.experiment import Experiment, Method
 from tdyn.causal.steering import Steering, Target
@@ -348,15 +348,15 @@ class Pipeline:
                 source, known = self._models, {configured.name: configured.config for configured in self._tasks}
                 wanted = parse_task(known.get(task, task) if isinstance(task, str) else task, to)
                 chosen, fit = make_task(wanted, self.config, source), self._stored_fit()
-                index = self._index_of(step, fit)
-                decoders = self._decoders(fit, index, [*self._tasks, chosen])
-                experiment = Experiment(held.enter_context(source.hooked(index)), decoders, chosen, self.config.seed)
+                decoders = self._decoders(fit, index := self._index_of(step, fit), [*self._tasks, chosen])
+                hooked, budget = held.enter_context(source.hooked(index)), self._workspace.budget
+                experiment = Experiment(TaskRunners(hooked, decoders, chosen, budget), self.config.seed)
             yield experiment
 
     def _decoders(self, fit: StoredFit, index: int, tasks: list[Task]) -> CheckpointDecoders:
         with self._locked():
             extract_checkpoints(self._context(), [index])  # another config's may have taken its place
-            return checkpoint_decoders(self._models, fit, index, tasks)
+            return checkpoint_decoders(self._context(), fit, index, tasks)
 
     @contextmanager
     def steer(
@@ -378,9 +378,9 @@ class Pipeline:
                 source, fit = self._models, self._stored_fit()
                 index = self._index_of(step, fit)
                 mask = fit.mask(source.steps[index])
-                factors = list((scale or {}).items())
+                factors, run = list((scale or {}).items()), self._open()
                 for mechanism, factor in (mechanisms or {}).items():
-                    if not (edges := self._open().edges_of(mechanism, source.steps[index])):
+                    if not (edges := run.edges_of(mechanism, source.steps[index])):
                         raise InputError(f"mechanism {mechanism} has no present edge at step {source.steps[index]}")
                     factors += [(edge, factor) for edge in edges]
                 steering = Steering(source.layout, mask, factors, add or {}, positions)

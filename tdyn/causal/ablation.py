@@ -4,6 +4,7 @@ An edge is a feature k in a component, and it writes â_k · v. Here â is the c
 v is the feature's decoder in that component. Ablating the edge takes (â_k − its baseline) · v out of the write.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from crosscoders.data import ActivationStats, find_sinks
 from crosscoders.dictionary import Readout
 from tdyn.causal.significance import Estimate, estimate
 from tdyn.causal.tasks.metrics import Examples
+from tdyn.causal.tasks.scoring import Scorer, choose_scorer
+from tdyn.causal.tasks.task import Task
 from tdyn.config.tasks import Baseline
 from tdyn.model.hooked import Feedback, HookedCheckpoint, StreamEdits, StreamPosition
 
@@ -30,6 +33,8 @@ Edge = tuple[int, int]
 
 _FIRING_SHARE = 0.5
 """A feature fires where â reaches this share of its usual value. A lower one would count the readout's noise."""
+_GRADIENTS_SHARE = 0.5
+"""Backward passes may take this share of the memory budget. The rest is for the dictionary and the examples' writes."""
 _NEGLIGIBLE = 1e-18
 """A square norm is at least this when it divides, so that the quotient and its gradient stay finite."""
 
@@ -81,39 +86,50 @@ class AblationRunner:
 
     `edges`, `components` and `splices` make edits, and `ablate` runs them. `to` is the baseline that an ablation sets
     its target to: by default the mean on these examples, or else the mean on the probe, zero, or the value on the
-    counterfactual text.
+    counterfactual text. Batches that are differentiated take about `memory` bytes. With `shortlist`, a large
+    vocabulary is scored as `ShortlistScorer` says.
     """
 
     deviation: Float[Tensor, "row position width"]
     """The writes less their baseline are what ablating whole components takes away."""
 
     def __init__(
-        self, hooked: HookedCheckpoint, dictionary: CheckpointDecoders, examples: Examples, to: Baseline = "mean"
+        self,
+        hooked: HookedCheckpoint,
+        dictionary: CheckpointDecoders,
+        examples: Examples,
+        to: Baseline = "mean",
+        memory: float = math.inf,
+        shortlist: bool = False,
     ) -> None:
         self.hooked = hooked
         self.dictionary = dictionary
         self.examples = examples
         self._to = to
-        rows = torch.arange(len(examples.ids))
-        self.batches = rows.split(hooked.batch_rows(examples.ids))
-        self.gradient_batches = rows.split(hooked.gradient_rows(examples.ids))
-        self.writes, self._limited, self._editable = self._read(examples.ids)
+        self._memory = memory
+        self.batches = torch.arange(len(examples.ids)).split(hooked.batch_rows(examples.ids))
+        writes, self._streams, states = hooked.clean_pass(examples.ids)
+        self.scorer = (choose_scorer if shortlist else Scorer)(hooked, examples.metric, states)
+        self.writes, self._limited, self._editable = self._read(writes)
         if to == "counterfactual":
             assert examples.counterfactual is not None
-            baseline, self._counterfactual, also_editable = self._read(examples.counterfactual)
+            baseline, self._counterfactual, also_editable = self._read(hooked.read(examples.counterfactual))
             self._editable = self._editable & also_editable
         else:
             baseline = self._mean(self._limited) if to == "mean" else dictionary.mean * (to == "probe_mean")
-        self.deviation = (self.writes - baseline) * self._editable
-        self._streams = hooked.streams(examples.ids)
+        self.deviation = (self.writes - baseline).mul_(self._editable)
 
-    def _read(self, ids: Int[Tensor, "row position"]) -> _Reading:
+    @cached_property
+    def gradient_batches(self) -> tuple[Int[Tensor, " _row"], ...]:
+        ids = self.examples.ids
+        return torch.arange(len(ids)).split(self.hooked.gradient_rows(ids, self._memory))
+
+    def _read(self, writes: Float[Tensor, "token width"]) -> _Reading:
         layout, stats = self.hooked.layout, self.dictionary.stats
-        writes = self.hooked.read(ids)
         usable = self.examples.editable.flatten().to(writes.device)
         if (not stats or stats.usual_norm is None) and usable.any():
             usable = usable & ~find_sinks(layout.energy(writes), layout, usable)
-        by_row = partial(rearrange, pattern="(row position) column -> row position column", row=len(ids))
+        by_row = partial(rearrange, pattern="(row position) column -> row position column", row=len(self.examples.ids))
         return _Reading(by_row(writes), by_row(self.dictionary.limit(writes, layout)), by_row(usable[:, None]))
 
     def _mean(self, values: Float[Tensor, "row position column"]) -> Float[Tensor, " column"]:
@@ -136,7 +152,7 @@ class AblationRunner:
     @cached_property
     def code(self) -> Float[Tensor, "feature row position"]:
         """This is â less its baseline. Like `deviation`, it is zero on tokens that may not be edited."""
-        centred = (self._raw_code - self._code_baseline) * self._editable
+        centred = (self._raw_code - self._code_baseline).mul_(self._editable)
         return rearrange(centred, "row position feature -> feature row position").contiguous()
 
     @cached_property
@@ -144,12 +160,12 @@ class AblationRunner:
         """A steady feature varies so little on this text that setting it to its mean leaves most of it in place."""
         if self._to != "mean":
             return np.zeros(len(self.code), bool)
-        variance = self._mean((self._raw_code - self._code_baseline).square())
+        variance = self._mean((self._raw_code - self._code_baseline).square_())
         return (self._code_baseline.square() > variance).cpu().numpy()
 
     @cached_property
     def _unedited(self) -> Float[np.ndarray, " example"]:
-        return example_losses(self.hooked, self.examples)
+        return self.examples.by_example(self.scorer.unedited)
 
     @cached_property
     def loss(self) -> Estimate:
@@ -158,8 +174,7 @@ class AblationRunner:
     @cached_property
     def fires(self) -> Bool[np.ndarray, "feature example"]:
         """Say in which examples each feature fires, or lies as far below its baseline, on an editable token."""
-        raw = rearrange(self._raw_code * self._editable, "row position feature -> feature row position")
-        peaks = torch.maximum(raw.amax(2), self.code.amin(2).neg())
+        peaks = torch.maximum((self._raw_code * self._editable).amax(1).T, self.code.amin(2).neg())
         by_row = peaks > _FIRING_SHARE * self.dictionary.readout.usual[:, None]
         return self.examples.by_example(by_row.float()) > 0
 
@@ -220,11 +235,12 @@ class AblationRunner:
     @torch.no_grad()
     def ablate(self, edits: Sequence[Edit]) -> Float[np.ndarray, "edit example"]:
         """Make each edit alone, and give the rise in each example's loss."""
-        losses = torch.zeros(len(edits), len(self.examples.ids), dtype=torch.float64)
+        losses = self.writes.new_zeros(len(edits), len(self.examples.ids), dtype=torch.float64)
         for group in self._groups(edits):
-            for rows in self.batches:
-                group_losses = self.losses_under([edits[index] for index in group], rows)
-                losses[torch.tensor(group)[:, None], rows] = group_losses.cpu()
+            members = [edits[index] for index in group]
+            together = torch.cat([self.losses_under(members, rows) for rows in self.batches], dim=1)
+            for index, own in zip(group, together, strict=True):
+                losses[index] = own
         return self.rises(losses)
 
     def rises(self, losses: Float[Tensor, "edit row"]) -> Float[np.ndarray, "edit example"]:
@@ -239,7 +255,8 @@ class AblationRunner:
                 by_point[points.pop()].append(index)
             else:
                 yield [index]
-        copies = max(self.hooked.batch_rows(self.examples.ids) // len(self.examples.ids), 1)
+        room = self.hooked.batch_rows(self.examples.ids) // len(self.examples.ids)
+        copies = max(room, 1) if self.scorer.takes_copies else 1
         for indices in by_point.values():
             yield from (indices[start : start + copies] for start in range(0, len(indices), copies))
 
@@ -249,14 +266,11 @@ class AblationRunner:
         changes = [self.stream_edits(edit, rows) for edit in group]
         added = {point: torch.cat([change.added[point] for change in changes]) for point in changes[0].added}
         # Only an edit at several points has feedback, and that is alone in its group.
-        losses = self._losses(stacked, StreamEdits(added, changes[0].feedback))
+        losses = self.scorer.losses(self.final_states(stacked, StreamEdits(added, changes[0].feedback)), stacked)
         return rearrange(losses, "(edit row) -> edit row", edit=len(group))
 
     def _stream_position(self, component: int) -> StreamPosition:
         return self.hooked.stream_positions[self.hooked.layout.names[component]]
-
-    def _stream_after(self, rows: Int[Tensor, " row"], layer: int) -> Float[Tensor, "row position d_model"]:
-        return self._streams[layer][rows]
 
     def stream_edits(self, edit: Edit, rows: Int[Tensor, " row"]) -> StreamEdits:
         amounts = {component: removal.amount(rows) for component, removal in edit.items()}
@@ -267,20 +281,41 @@ class AblationRunner:
         self, rows: Int[Tensor, " row"], added: Mapping[StreamPosition, Float[Tensor, "row position d_model"]]
     ) -> Float[Tensor, " row"]:
         """Give these rows' losses, with tensors added to the stream."""
-        return self._losses(rows, StreamEdits(added))
+        return self.scorer.losses(self.final_states(rows, StreamEdits(added)), rows)
 
-    def _losses(self, rows: Int[Tensor, " row"], edits: StreamEdits) -> Float[Tensor, " row"]:
-        metric, edits = self.examples.metric, replace(edits, stream_after=partial(self._stream_after, rows))
-        if torch.is_grad_enabled():
-            return metric(self.hooked.logits(self.examples.ids[rows], metric.scored[rows], edits), rows)
-        return metric.of_runs(self.hooked.logit_runs(self.examples.ids[rows], metric.scored[rows], edits), rows)
+    def final_states(self, rows: Int[Tensor, " row"], edits: StreamEdits) -> Float[Tensor, "row position state"]:
+        """Run these rows from the first edit on, as far as the LM head."""
+        resuming = replace(edits, stream_after=lambda layer: self._streams[layer][rows])
+        return self.hooked.final_states(self.examples.ids[rows], resuming)
 
-    def logits(
-        self, rows: Int[Tensor, " row"], added: Mapping[StreamPosition, Float[Tensor, "row position d_model"]]
-    ) -> Float[Tensor, "token vocabulary"]:
-        """Give the logits at these rows' scored positions, with tensors added to the stream."""
-        edits = StreamEdits(added, stream_after=partial(self._stream_after, rows))
-        return self.hooked.logits(self.examples.ids[rows], self.examples.metric.scored[rows], edits)
+
+@dataclass(frozen=True)
+class TaskRunners:
+    """A task's three texts at one checkpoint. Each is run when it is first needed, and then serves every measure."""
+
+    hooked: HookedCheckpoint
+    dictionary: CheckpointDecoders
+    task: Task
+    budget: int
+    """This is `budget.memory` in bytes."""
+    shortlist: bool = False
+
+    def _runner(self, examples: Examples) -> AblationRunner:
+        memory = _GRADIENTS_SHARE * self.budget
+        return AblationRunner(self.hooked, self.dictionary, examples, self.task.config.to, memory, self.shortlist)
+
+    @cached_property
+    def screen(self) -> AblationRunner:
+        return self._runner(self.task.screen)
+
+    @cached_property
+    def test(self) -> AblationRunner:
+        return self._runner(self.task.test)
+
+    @cached_property
+    def reserve(self) -> AblationRunner:
+        assert self.task.reserve is not None
+        return self._runner(self.task.reserve)
 
 
 def stream_edits(

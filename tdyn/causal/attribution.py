@@ -14,8 +14,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tdyn.causal.ablation import AblationRunner
-from tdyn.causal.tasks.metrics import LogProbabilities, random_signs
-from tdyn.model.hooked import StreamPosition
+from tdyn.causal.tasks.metrics import LogProbabilities
+from tdyn.causal.tasks.scoring import random_signs, token_places
+from tdyn.model.hooked import StreamEdits, StreamPosition
 
 _FISHER_SAMPLES = 8
 """Each sample costs a backward pass, and more would make the metric's curvature less noisy."""
@@ -80,11 +81,10 @@ def screen(runner: AblationRunner, seed: int) -> Screen:
     where g is the gradient, the u are samples of the Fisher information, s is its sign, and h is the network's mean
     curvature. For an edge, δ = (â − its baseline) · v. `seed` fixes the samples.
     """
-    generator = torch.Generator().manual_seed(seed)
     hooked, layout = runner.hooked, runner.hooked.layout
     edge_batches, whole_batches = [], []
     for rows in runner.gradient_batches:
-        by_point = _differentiate(runner, rows, generator)
+        by_point = _differentiate(runner, rows, seed)
         terms, wholes = [], []
         for component, (name, columns) in enumerate(zip(layout.names, layout.columns, strict=True)):
             derivatives = by_point[hooked.stream_positions[name]].in_basis(hooked.bases[name])
@@ -106,14 +106,11 @@ def _edges_of(
 
 
 @torch.enable_grad()
-def _differentiate(
-    runner: AblationRunner, rows: Int[Tensor, " row"], generator: torch.Generator
-) -> dict[StreamPosition, _Derivatives]:
-    metric = runner.examples.metric
+def _differentiate(runner: AblationRunner, rows: Int[Tensor, " row"], seed: int) -> dict[StreamPosition, _Derivatives]:
     points = sorted(set(runner.hooked.stream_positions.values()))
     shape = len(rows), runner.examples.ids.shape[1], runner.hooked.d_model
     inputs = [runner.code.new_zeros(shape, requires_grad=True) for _ in points]
-    logits = runner.logits(rows, dict(zip(points, inputs, strict=True)))
+    states = runner.final_states(rows, StreamEdits(dict(zip(points, inputs, strict=True))))
 
     def pull_back(
         outputs: list[Float[Tensor, "*output"]],
@@ -123,19 +120,19 @@ def _differentiate(
         options = {"retain_graph": True, "create_graph": differentiable, "materialize_grads": True}
         return list(torch.autograd.grad(outputs, inputs, vectors, **options))
 
-    total = metric(logits, rows).sum()
-    if isinstance(metric, LogProbabilities):
-        # Held constant, the slope in the logits leaves the Fisher information out of the Hessian.
-        gradients = pull_back([logits], list(torch.autograd.grad(total, logits)), differentiable=True)
-        signs, draws = metric.curvature(logits, rows, _FISHER_SAMPLES, generator)
+    if isinstance(runner.examples.metric, LogProbabilities):
+        # Held constant, the slope in the outputs leaves the Fisher information out of the Hessian.
+        outputs, slope, signs, draws = runner.scorer.expand(states, rows, range(seed, seed + _FISHER_SAMPLES))
+        samples = [pull_back([outputs], [draw]) for draw in draws]
+        gradients = pull_back([outputs], [slope], differentiable=True)
     else:
-        gradients = pull_back([total], None, differentiable=True)
-        signs, draws = logits.new_zeros(len(rows)), iter(())
-    samples = [pull_back([logits], [draw]) for draw in draws]
+        gradients = pull_back([runner.scorer.losses(states, rows).sum()], None, differentiable=True)
+        signs, samples = states.new_zeros(len(rows)), []
     # For random signs r, the mean of r ⊙ Hr is the Hessian's diagonal (Hutchinson's estimator).
-    curvatures = logits.new_zeros(len(points), *shape[:2])
-    for _ in range(_HESSIAN_PROBES):
-        probe = random_signs((len(points), *shape), generator).to(logits.device)
+    curvatures = states.new_zeros(len(points), *shape[:2])
+    places = (token_places(rows, shape[1]) * len(points) + torch.arange(len(points))[:, None, None]).flatten()
+    for count in range(_HESSIAN_PROBES):
+        probe = random_signs(places, shape[2], seed + _FISHER_SAMPLES + count, states.device).view(-1, *shape)
         curvatures += (probe * torch.stack(pull_back(gradients, list(probe)))).mean(3) / _HESSIAN_PROBES
     return {
         point: _Derivatives(torch.stack(slopes).detach(), curvature, signs)
@@ -187,5 +184,5 @@ def stream_gradients(
 ) -> dict[StreamPosition, Float[Tensor, "row position d_model"]]:
     """Give the gradient of these rows' loss at each point, with the given changes added there."""
     inputs = {point: change.clone().requires_grad_() for point, change in added.items()}
-    total = runner.examples.metric(runner.logits(rows, inputs), rows).sum()
+    total = runner.losses_with(rows, inputs).sum()
     return dict(zip(inputs, torch.autograd.grad(total, list(inputs.values())), strict=True))

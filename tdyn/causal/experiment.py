@@ -15,7 +15,7 @@ from torch import Tensor
 
 from crosscoders import InputError
 from crosscoders.runtime import torch_defaults
-from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, Edge, Edit
+from tdyn.causal.ablation import Edge, Edit, TaskRunners
 from tdyn.causal.attribution import indirect_effects, screen
 from tdyn.causal.circuits.circuit import Circuit, find_circuit
 from tdyn.causal.circuits.links import confirm_links, leading_links
@@ -23,8 +23,6 @@ from tdyn.causal.circuits.paths import Link, PathPatcher
 from tdyn.causal.measure import tabulate_screen
 from tdyn.causal.significance import Estimate
 from tdyn.causal.steering import component_named, edges_named
-from tdyn.causal.tasks.task import Task
-from tdyn.model.hooked import HookedCheckpoint
 from tdyn.progress import logger
 
 Method = Literal["gradient", "integrated"]
@@ -41,15 +39,15 @@ class Experiment:
     Edges are given as (component name, feature) pairs, or as a table with the columns `component` and `feature`.
     """
 
-    def __init__(self, hooked: HookedCheckpoint, dictionary: CheckpointDecoders, task: Task, seed: int) -> None:
-        self._runner_on = partial(AblationRunner, hooked, dictionary, to=task.config.to)
-        self._runner = self._runner_on(task.test)
-        self._task = task
+    def __init__(self, runners: TaskRunners, seed: int) -> None:
+        task, hooked = runners.task, runners.hooked
+        self._runners = runners
+        self._runner = runners.test
         self._floor = task.floor
         self._seed = seed
         self._layout = hooked.layout
         self._names = hooked.layout.names
-        self._mask = dictionary.mask
+        self._mask = runners.dictionary.mask
         self.loss: Estimate = self._runner.loss
         self.ids: Int[Tensor, "row position"] = task.test.ids
         """These are the examples' tokens, with −1 for padding."""
@@ -114,9 +112,7 @@ class Experiment:
             raise InputError("there is nothing to ablate, so nothing lies downstream")
         changes = []
         for rows in runner.batches:
-            ids = self.ids[rows]
-            one_position = (torch.arange(ids.shape[1]) == 0).expand_as(ids)  # logits are not needed
-            edited = hooked.writes_in(partial(hooked.logits, ids, one_position, runner.stream_edits(edit, rows)))
+            edited = hooked.writes_in(partial(hooked.final_states, self.ids[rows], runner.stream_edits(edit, rows)))
             changes.append(edited - runner.writes[rows].flatten(0, 1))
         change, first = torch.cat(changes), min(hooked.stream_positions[self._names[each]] for each in edit)
         later = [index for index, name in enumerate(self._names) if hooked.stream_positions[name] > first]
@@ -150,7 +146,7 @@ class Experiment:
     @torch_defaults()
     def links(self, count: int = 10) -> pd.DataFrame:
         """Screen every link on other text, and patch the leading `count` between heads and as many others."""
-        screened = PathPatcher(self._runner_on(self._task.screen)).screen()
+        screened = PathPatcher(self._runners.screen).screen()
         return confirm_links(screened, PathPatcher(self._runner), leading_links(screened, count), self._floor)
 
     @torch_defaults()
@@ -158,8 +154,8 @@ class Experiment:
         """Find few edges that keep this share of what all the present ones give, and the links among them."""
         if not 0 < faithfulness <= 1:
             raise InputError(f"`faithfulness` must be above 0 and at most 1, and is {faithfulness}")
-        sizing = self._runner_on(self._task.screen)
-        ranking = self._runner_on(self._task.reserve) if self._task.reserve else sizing
+        sizing = self._runners.screen
+        ranking = self._runners.reserve if self._runners.task.reserve else sizing
         return find_circuit(ranking, sizing, self._runner, faithfulness, self._floor, self._seed)
 
     @torch_defaults()

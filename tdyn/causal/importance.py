@@ -9,6 +9,7 @@ from torch import Tensor
 
 from crosscoders.data import is_training
 from tdyn.causal.tasks.metrics import next_token_loss
+from tdyn.causal.tasks.scoring import choose_scorer
 from tdyn.causal.tasks.task import default_domains
 from tdyn.inputs.probe.encoding import is_usable
 from tdyn.model.activations import ModelActivations
@@ -47,17 +48,18 @@ def _draw_sequences(text: pd.DataFrame, count: int, seed: int) -> Int[np.ndarray
 def _rises_in_loss(
     hooked: HookedCheckpoint, ids: Int[Tensor, "row position"], editable: Bool[Tensor, "row position"], heads: list[int]
 ) -> Float[Tensor, " head"]:
-    metric, rows, streams = next_token_loss(ids), torch.arange(len(ids)), hooked.streams(ids)
-    writes = rearrange(hooked.read(ids), "(row position) width -> row position width", row=len(ids))
+    metric, rows = next_token_loss(ids), torch.arange(len(ids))
+    writes, streams, states = hooked.clean_pass(ids)
+    writes = rearrange(writes, "(row position) width -> row position width", row=len(ids))
+    scorer = choose_scorer(hooked, metric, states)
     editable = editable.to(writes.device)
     deviation = (writes - writes[editable].mean(0)) * editable[..., None]
 
-    def loss(edits: StreamEdits) -> Float[Tensor, ""]:
-        return metric.of_runs(hooked.logit_runs(ids, metric.scored, edits), rows).sum() / int(metric.scored.sum())
-
-    def without(head: int) -> StreamEdits:
+    def loss_without(head: int) -> Float[Tensor, ""]:
         name = hooked.layout.names[head]
         change = deviation[..., hooked.layout.columns[head]] @ -hooked.bases[name]
-        return StreamEdits({hooked.stream_positions[name]: change}, stream_after=streams.__getitem__)
+        edits = StreamEdits({hooked.stream_positions[name]: change}, stream_after=streams.__getitem__)
+        return scorer.losses(hooked.final_states(ids, edits), rows).sum()
 
-    return (torch.stack([loss(without(head)) for head in heads]) - loss(StreamEdits())).float().cpu()
+    rises = torch.stack([loss_without(head) for head in heads]) - scorer.unedited.sum()
+    return (rises / int(metric.scored.sum())).float().cpu()

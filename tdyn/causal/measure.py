@@ -9,22 +9,19 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, Edge, example_losses
+from tdyn.causal.ablation import AblationRunner, Edge, TaskRunners, example_losses
 from tdyn.causal.attribution import Screen, screen
 from tdyn.causal.significance import Estimate, allow_for_unseen, is_idle, is_rare, is_removable, unseen_effect
 from tdyn.causal.tasks.task import Task
 from tdyn.causal.two_stage_test import COLUMNS, TwoStageTest
 from tdyn.config.schema import InterveneConfig
-from tdyn.model.hooked import HookedCheckpoint
 
 _CURVATURE_DOUBT = 0.5
 """A screened interval is widened by this share of its second-order term. More would call fewer edges idle."""
 
 
 def measure_task(
-    hooked: HookedCheckpoint,
-    dictionary: CheckpointDecoders,
-    task: Task,
+    runners: TaskRunners,
     domain_features: Int[np.ndarray, " chosen"],
     followed: list[str],
     config: InterveneConfig,
@@ -36,13 +33,12 @@ def measure_task(
     numbers that `config` gives, are then ablated exactly on others. `domain_features` are those of the task's domain,
     which are ablated together. The `followed` components have their coverage measured even if they do not lead.
     """
-    screening = AblationRunner(hooked, dictionary, task.screen, task.config.to)
+    task, screening, test = runners.task, runners.screen, runners.test
     screened = screen(screening, seed)
     edges = tabulate_screen(screened, screening, task.floor)
-    test = AblationRunner(hooked, dictionary, task.test, task.config.to)
     generator = torch.Generator().manual_seed(seed)
-    two_stage_test = TwoStageTest(test, task, generator, _unseen_margin(screened, screening))
-    present = np.argwhere(dictionary.mask)
+    two_stage_test = TwoStageTest(runners, generator, _unseen_margin(screened, screening))
+    present = np.argwhere(runners.dictionary.mask)
 
     def ablate_features(groups: Sequence[Int[np.ndarray, " _member"]]) -> pd.DataFrame:
         """Give a row for each group of features, which is taken out of all components at once."""
@@ -51,7 +47,7 @@ def measure_task(
 
     features = _leading_features(edges, config.features)
     leading = _leading_components(screened, config.components)
-    components = sorted({*leading, *map(hooked.layout.names.index, followed)})
+    components = sorted({*leading, *map(runners.hooked.layout.names.index, followed)})
     in_domain = np.intersect1d(domain_features, present[:, 1])
     domains = [in_domain] if len(in_domain) else []
     return {
@@ -63,18 +59,16 @@ def measure_task(
     }
 
 
-def measure_mechanisms(
-    hooked: HookedCheckpoint, dictionary: CheckpointDecoders, task: Task, edge_sets: Mapping[int, list[Edge]], seed: int
-) -> pd.DataFrame:
+def measure_mechanisms(runners: TaskRunners, edge_sets: Mapping[int, list[Edge]], seed: int) -> pd.DataFrame:
     """Ablate each mechanism's edges together, and give a row for each. One with no edges has an effect of 0."""
+    task = runners.task
     types = {"mechanism": "int64", "effect": float, "low": float, "high": float, "p_value": float, "rare": "boolean"}
     types |= {"method": "str", "edges": "int64", "floor": float, "readable": float, "steady": bool}
     nothing = {"effect": 0, "low": 0, "high": 0, "p_value": 1, "method": "absent", "edges": 0, "floor": task.floor}
     rows = [nothing | {"mechanism": number, "steady": False} for number, edges in edge_sets.items() if not edges]
     if present := {number: edges for number, edges in edge_sets.items() if edges}:
-        test = AblationRunner(hooked, dictionary, task.test, task.config.to)
-        two_stage_test = TwoStageTest(test, task, torch.Generator().manual_seed(seed), unseen_margin=0)
-        ablated = _ablate_sets(two_stage_test, test, task, list(present.values()))
+        two_stage_test = TwoStageTest(runners, torch.Generator().manual_seed(seed), unseen_margin=0)
+        ablated = _ablate_sets(two_stage_test, runners.test, task, list(present.values()))
         rows += ablated.assign(mechanism=list(present)).to_dict("records")
     return pd.DataFrame(rows, columns=list(types)).astype(types)
 

@@ -1,15 +1,12 @@
 """Exact ablation in two looks: what the test examples leave unsettled is ablated on the reserve as well."""
 
-from functools import cached_property
-
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 
-from tdyn.causal.ablation import AblationRunner, Edge
+from tdyn.causal.ablation import AblationRunner, Edge, TaskRunners
 from tdyn.causal.significance import allow_for_unseen, estimate, is_rare
-from tdyn.causal.tasks.task import Task
 
 COLUMNS = ["effect", "low", "high", "p_value", "rare"]
 _FIRST_LOOK_SHARE = 0.25
@@ -24,16 +21,12 @@ class TwoStageTest:
     `unseen_margin` is what the examples may miss of a feature that fires in few of them.
     """
 
-    def __init__(self, test: AblationRunner, task: Task, generator: torch.Generator, unseen_margin: float) -> None:
-        self._test = test
-        self._task = task
+    def __init__(self, runners: TaskRunners, generator: torch.Generator, unseen_margin: float) -> None:
+        self._runners = runners
+        self._test = runners.test
+        self._task = runners.task
         self._generator = generator
         self._unseen_margin = unseen_margin
-
-    @cached_property
-    def _reserve(self) -> AblationRunner:
-        assert self._task.reserve is not None
-        return AblationRunner(self._test.hooked, self._test.dictionary, self._task.reserve, self._task.config.to)
 
     def ablate(self, edge_sets: list[list[Edge]]) -> pd.DataFrame:
         """Ablate each set of edges together, and give a row of `COLUMNS` for each set."""
@@ -47,9 +40,10 @@ class TwoStageTest:
         again = np.flatnonzero(~settled)
         if len(again):
             unsettled = [edge_sets[index] for index in again]
-            on_reserve = self._reserve.ablate([self._reserve.edges(edges) for edges in unsettled])
+            reserve = self._runners.reserve
+            on_reserve = reserve.ablate([reserve.edges(edges) for edges in unsettled])
             on_both = np.hstack([changes[again], on_reserve])
-            second_look = self._judge([self._test, self._reserve], unsettled, on_both, 1 - _FIRST_LOOK_SHARE)
+            second_look = self._judge([self._test, reserve], unsettled, on_both, 1 - _FIRST_LOOK_SHARE)
             table.loc[again] = second_look.set_axis(again)
         return table
 

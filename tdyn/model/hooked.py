@@ -15,22 +15,25 @@ import torch
 from einops import einsum, rearrange, repeat
 from jaxtyping import Bool, Float, Int, Integer
 from torch import Tensor
+from torch.nn import Linear
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.hooks import RemovableHandle
 
 from crosscoders import InputError, Layout
 from tdyn.config.schema import ComponentsConfig
 from tdyn.model.hooks.architecture import HookOutput, Writer, find_layers
 from tdyn.model.hooks.attention import AttentionRecorder
+from tdyn.model.hooks.graph_size import saved_bytes
 from tdyn.model.hooks.replay import BlockCall, Finished, label_columns, replaced
 from tdyn.model.hooks.taps import LayerTaps, Tap, fill, record
 
 _BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 """A larger batch has less overhead for each token, and takes more memory."""
-_LOGITS_IN_CACHE = 2**22
-"""On a CPU, logits are made in runs of this many (16 MB), so that they are scored while still in its cache."""
+_LOGITS_IN_CACHE = 2**19
+"""On a CPU, logits are made in runs of this many (2 MB), so that they are scored while still in its cache."""
 _LOGITS_AT_ONCE = {"cpu": 2**26, "cuda": 2**29}
 """A batch that is differentiated holds several arrays of logits, and this keeps each to 256 MB, or 2 GB on a GPU."""
+_PEAK_OVER_SAVED = 5
+"""A Hessian-vector product holds up to this many times what a forward pass saves for the backward one."""
 _TOLERANCE = 1e-3
 """A relative error up to this is put down to rounding when an architecture is verified."""
 _STREAM_ALLOWANCE = 1e-2
@@ -41,7 +44,6 @@ _CHECK_TOKENS = 4
 _AFTER_ATTENTION, _AFTER_MLP, _AFTER_LAYER = range(3)
 
 type Feedback = Callable[[Float[Tensor, "sequence position coordinate"]], Float[Tensor, "sequence position coordinate"]]
-type _ChooseStates = Callable[[Float[Tensor, "sequence position d_model"]], Float[Tensor, "token d_model"]]
 _Hook = tuple[Writer, Callable[[HookOutput], Any]]
 
 
@@ -68,6 +70,16 @@ class StreamEdits:
 _UNEDITED = StreamEdits()
 
 
+class CleanPass(NamedTuple):
+    """All that edited passes need to know of the unedited one."""
+
+    writes: Float[Tensor, "token width"]
+    streams: dict[int, Float[Tensor, "sequence position d_model"]]
+    """The stream is kept after each layer from which an edited pass may resume."""
+    states: Float[Tensor, "sequence position state"]
+    """The LM head takes these."""
+
+
 class HookedCheckpoint:
     """A model whose chosen components can be read and edited.
 
@@ -76,6 +88,7 @@ class HookedCheckpoint:
 
     def __init__(self, model: Any, components: ComponentsConfig) -> None:
         self.model = model
+        self._saved_bytes: dict[int, int] = {}
         self.layers = find_layers(model)
         self.device = model.device
         self.vocabulary = len(model.get_input_embeddings().weight)
@@ -129,7 +142,8 @@ class HookedCheckpoint:
         tap = self._layer_taps[layer].heads
         everywhere = torch.ones_like(ids, dtype=torch.bool)
         write = self._capture(ids, [tap])[tap.names[0]][:, 0] @ tap.bases[0]
-        edits = StreamEdits({self._position_of_heads(layer): -write[None]}, stream_after=self.streams(ids).__getitem__)
+        streams = self.clean_pass(ids).streams
+        edits = StreamEdits({self._position_of_heads(layer): -write[None]}, stream_after=streams.__getitem__)
         edited = self.logits(ids, everywhere, edits)
         projection, gain = tap.writer.projection, tap.writer.gain
 
@@ -153,15 +167,20 @@ class HookedCheckpoint:
         """Say how many sequences of this length make a batch."""
         return max(_BATCH_TOKENS[self.device.type] // ids.shape[1], 1)
 
-    def gradient_rows(self, ids: Int[Tensor, "sequence position"]) -> int:
-        """Say how many sequences of this length make a batch that is to be differentiated."""
-        affordable = _LOGITS_AT_ONCE[self.device.type] // (self.vocabulary * ids.shape[1])
-        return min(self.batch_rows(ids), max(affordable, 1))
+    def gradient_rows(self, ids: Int[Tensor, "sequence position"], memory: float) -> int:
+        """Say how many sequences of this length can be differentiated twice in this many bytes. It is at least one."""
+        if (length := ids.shape[1]) not in self._saved_bytes:
+            nothing = torch.zeros(1, length, self.d_model, device=self.device, requires_grad=True)
+            run = partial(self.final_states, ids[:1], StreamEdits({min(self.stream_positions.values()): nothing}))
+            self._saved_bytes[length] = saved_bytes(run)
+        by_graph = memory / max(_PEAK_OVER_SAVED * self._saved_bytes[length], 1)
+        by_logits = _LOGITS_AT_ONCE[self.device.type] // (self.vocabulary * length)
+        return max(int(min(self.batch_rows(ids), by_graph, by_logits)), 1)
 
     def _forward(
         self, ids: Int[Tensor, "sequence position"], hooks: Iterable[_Hook]
     ) -> Float[Tensor, "*batch vocabulary"]:
-        """The logits have the axes of what the LM head takes, which `_head_given` may change."""
+        """The logits have the axes of what the LM head takes, which a hook may change."""
         with ExitStack() as stack:
             stack.enter_context(_watching(hooks))
             if torch.is_grad_enabled():
@@ -188,11 +207,16 @@ class HookedCheckpoint:
 
     def read(self, ids: Int[Tensor, "sequence position"]) -> Float[Tensor, "token width"]:
         """Give every component's write, in its own coordinates."""
+        return self._read(ids, self._run_layers)
+
+    def _read(
+        self, ids: Int[Tensor, "sequence position"], run: Callable[[Tensor, list[_Hook]], None]
+    ) -> Float[Tensor, "token width"]:
         writes = torch.empty(ids.numel(), self.layout.width, device=self.device)
         batches = ids.split(self.batch_rows(ids))
         for batch, rows in zip(batches, writes.split([batch.numel() for batch in batches]), strict=True):
             taps = zip(self._taps, rows.split([tap.width for tap in self._taps], dim=1), strict=True)
-            self._run_layers(batch, [(tap.writer, partial(fill, columns, tap)) for tap, columns in taps])
+            run(batch, [(tap.writer, partial(fill, columns, tap)) for tap, columns in taps])
         return writes
 
     def writes_in(self, run: Callable[[], Any]) -> Float[Tensor, "token width"]:
@@ -252,18 +276,43 @@ class HookedCheckpoint:
         plain = self._capture(ids, [mlp])[mlp.names[0]]
         return StreamPosition(layer, _AFTER_MLP if nudged.equal(plain) else _AFTER_ATTENTION)
 
-    def streams(self, ids: Int[Tensor, "sequence position"]) -> dict[int, Float[Tensor, "sequence position d_model"]]:
-        """Give the stream after each layer from which an edited pass may resume."""
+    @torch.no_grad()
+    def clean_pass(self, ids: Int[Tensor, "sequence position"]) -> CleanPass:
+        """Run the model once, with no edits."""
         layers = {layer - before for layer in self._chosen for before in (0, 1)} - {-1}
         outputs: dict[int, list[Tensor]] = {layer: [] for layer in layers}
+        states: list[Tensor] = []
 
         def keep(layer: int, written: HookOutput) -> None:
             outputs[layer].append(written.output.clone())
 
-        for batch in ids.split(self.batch_rows(ids)):
-            self._run_layers(batch, [(self.layers[layer].whole, partial(keep, layer)) for layer in layers])
-        unflatten = "(sequence position) d_model -> sequence position d_model"
-        return {layer: rearrange(torch.cat(outputs[layer]), unflatten, sequence=len(ids)) for layer in layers}
+        def run(batch: Int[Tensor, "row position"], hooks: list[_Hook]) -> None:
+            with _watching([*hooks, *((self.layers[layer].whole, partial(keep, layer)) for layer in layers)]):
+                states.append(self.final_states(batch))
+
+        writes = self._read(ids, run)
+        streams = {layer: torch.cat(outputs.pop(layer)).unflatten(0, ids.shape) for layer in layers}
+        return CleanPass(writes, streams, torch.cat(states))
+
+    def final_states(
+        self, ids: Int[Tensor, "sequence position"], edits: StreamEdits = _UNEDITED
+    ) -> Float[Tensor, "sequence position state"]:
+        """Run one batch with these edits, by default none, and give what the LM head would take."""
+        added, reactive = dict(edits.added), {self.stream_positions[name] for name in edits.feedback}
+        states: list[Tensor] = []
+
+        def finish(_: Any, given: tuple[Any, ...]) -> None:
+            states.append(given[0])
+            raise Finished
+
+        with suppress(Finished), ExitStack() as stack:
+            if edits.stream_after and added and (skipped := _layers_to_skip(set(added), reactive)):
+                early = [added.pop(point) for point in list(added) if point.layer < skipped]
+                stack.enter_context(self._skipping(skipped, sum(early, edits.stream_after(skipped - 1))))
+            stack.enter_context(self.editing(StreamEdits(added, edits.feedback), len(ids)))
+            stack.enter_context(self.head.register_forward_pre_hook(finish))
+            self._forward(ids, [])
+        return states.pop()
 
     def logits(
         self,
@@ -272,45 +321,37 @@ class HookedCheckpoint:
         edits: StreamEdits = _UNEDITED,
     ) -> Float[Tensor, "token vocabulary"]:
         """Run one batch with these edits, by default none, and give the logits at its scored positions."""
-        return self._edited(ids, lambda states: states[scored.to(self.device)], edits)
+        return self.logits_of(at_scored(self.final_states(ids, edits), scored))
 
     def logit_runs(
-        self,
-        ids: Int[Tensor, "sequence position"],
-        scored: Bool[Tensor, "sequence position"],
-        edits: StreamEdits = _UNEDITED,
+        self, ids: Int[Tensor, "sequence position"], scored: Bool[Tensor, "sequence position"]
     ) -> Iterator[Float[Tensor, "_token vocabulary"]]:
-        """Yield what `logits` gives, a run of tokens at a time: all at once would not stay in a CPU's cache."""
-        size = max(_LOGITS_IN_CACHE // self.vocabulary, self.d_model) if self.device.type == "cpu" else ids.numel()
-        runs: list[Tensor] = []
+        """Yield what `logits` gives with no edits, a run of tokens at a time."""
+        return self.runs_of(at_scored(self.final_states(ids), scored))
 
-        def first_run(states: Float[Tensor, "sequence position d_model"]) -> Float[Tensor, "token d_model"]:
-            runs.extend(states[scored.to(self.device)].split(size))
-            return runs[0]
+    def runs_of(self, states: Float[Tensor, "token state"]) -> Iterator[Float[Tensor, "_token vocabulary"]]:
+        """Yield the logits a run of tokens at a time: all at once would not stay in a CPU's cache."""
+        in_cache = max(_LOGITS_IN_CACHE // self.vocabulary, self.d_model)
+        return map(self.logits_of, states.split(in_cache) if states.is_cpu else [states])
 
-        yield self._edited(ids, first_run, edits)
-        for run in runs[1:]:
-            # The model is called, and not just its LM head, since it may go on to cap or scale the logits.
-            with self._head_given(lambda _, states=run: states):  # type: ignore[misc]
-                logits = self._run_head(run.new_zeros(1, self.d_model))
-            yield logits
+    def logits_of(self, states: Float[Tensor, "token state"]) -> Float[Tensor, "token vocabulary"]:
+        return self.head(states) if self.head_is_linear else self._through_model(states)
 
-    def _head_given(self, choose: _ChooseStates) -> RemovableHandle:
-        """In a `with` block, the LM head takes the states that `choose` makes of its input, as one sequence."""
-        return self.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: choose(given[0])[None])
+    @property
+    def head(self) -> Any:
+        return self.model.get_output_embeddings()
 
-    def _edited(
-        self, ids: Int[Tensor, "sequence position"], choose: _ChooseStates, edits: StreamEdits
-    ) -> Float[Tensor, "token vocabulary"]:
-        """Make the edits, and give the logits of the final states that `choose` picks."""
-        added, reactive = dict(edits.added), {self.stream_positions[name] for name in edits.feedback}
-        with ExitStack() as stack:
-            if edits.stream_after and added and (skipped := _layers_to_skip(set(added), reactive)):
-                early = [added.pop(point) for point in list(added) if point.layer < skipped]
-                stack.enter_context(self._skipping(skipped, sum(early, edits.stream_after(skipped - 1))))
-            stack.enter_context(self.editing(StreamEdits(added, edits.feedback), len(ids)))
-            stack.enter_context(self._head_given(choose))
-            return self._forward(ids, [])[0]
+    @cached_property
+    def head_is_linear(self) -> bool:
+        """It is false where the model goes on to cap or scale the logits."""
+        if not isinstance(self.head, Linear):
+            return False
+        states = self.head.weight[:_CHECK_TOKENS].detach().sign()  # these give large logits, on which a cap shows
+        return self._through_model(states).equal(self.head(states[None])[0])
+
+    def _through_model(self, states: Float[Tensor, "token state"]) -> Float[Tensor, "token vocabulary"]:
+        with self.head.register_forward_pre_hook(lambda *_: states[None]):
+            return self._run_head(states.new_zeros(1, self.d_model))
 
     def editing(self, edits: StreamEdits, sequences: int) -> AbstractContextManager[None]:
         """In a `with` block, a pass of this many sequences through all the layers has these edits."""
@@ -334,13 +375,13 @@ class HookedCheckpoint:
             hooks.append((self._layer_taps[point.layer][point.stage].writer, partial(change_at, point)))
         return _watching(hooks)
 
+    @torch.no_grad()
     def unembed(self, stream: Float[Tensor, "row d_model"]) -> Float[Tensor, "row vocabulary"]:
         """Take states of the stream after the last layer through the final norm and the LM head."""
         return self._run_head(stream) if len(stream) else stream.new_zeros(0, self.vocabulary).to(self.device)
 
-    @torch.no_grad()
     def _run_head(self, stream: Float[Tensor, "row d_model"]) -> Float[Tensor, "token vocabulary"]:
-        """There is a token for each row, unless `_head_given` supplies other states."""
+        """There is a token for each row, unless a hook gives the LM head other states."""
         with self._skipping(len(self.layers), stream[:, None].to(self.device)):
             logits = self._forward(torch.zeros(len(stream), 1, dtype=torch.long), [])
         return rearrange(logits, "sequence position vocabulary -> (sequence position) vocabulary")
@@ -364,6 +405,13 @@ class HookedCheckpoint:
     def release(self) -> None:
         """Free the weights, even if something still refers to this object."""
         del self.model, self.layers, self._layer_taps, self._taps
+
+
+def at_scored(
+    values: Float[Tensor, "sequence position column"], scored: Bool[Tensor, "sequence position"]
+) -> Float[Tensor, "token column"]:
+    """Take the scored positions. They are found on the host, since indexing by a mask would wait for a GPU."""
+    return values.flatten(0, 1).index_select(0, scored.flatten().nonzero()[:, 0].to(values.device))
 
 
 @contextmanager

@@ -10,7 +10,11 @@ supersede users' results.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from importlib.metadata import version
 from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
 
 from tdyn.causal.tasks.metrics import LogProbabilities
 from tdyn.causal.tasks.task import Task
@@ -109,6 +113,12 @@ def links(context: StageContext, step: int) -> Piece:
     """The step's interventions stand for the tasks."""
     own = context.store.identity(names.interventions(step)) | {"links": digest(context.config.links.model_dump())}
     return Piece(names.at_step(names.LINKS, step), _fit_identity(context) | own)
+
+
+def readout(context: StageContext, index: int, tokens: Bool[np.ndarray, " token"]) -> str:
+    """A stored readout is no result, so one of another version or kind of device is simply fitted again."""
+    inputs = _fit_identity(context) | context.store.identity(names.extraction(context.source.steps[index]))
+    return digest([inputs, np.packbits(tokens).tobytes().hex(), context.source.workspace.device.type, version("tdyn")])
 
 
 def learning_coefficients(context: StageContext, tasks: Sequence[Task], source: ModelActivations) -> dict[int, Piece]:

@@ -1,27 +1,32 @@
 """The intervene stage: screen and ablate at every checkpoint, for every task."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property, partial
 
 import numpy as np
 import pandas as pd
 
-from tdyn.causal.ablation import CheckpointDecoders
+from tdyn.causal.ablation import TaskRunners
 from tdyn.causal.measure import measure_task
 from tdyn.causal.tasks.task import Task
 from tdyn.digest import digest
 from tdyn.inputs.probe.domains import domain_features
 from tdyn.model.activations import ModelActivations
-from tdyn.model.hooked import HookedCheckpoint
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
 from tdyn.run_folder.pieces.tables import load_table, save_tables, stack_tables
+from tdyn.run_folder.store import Piece
 from tdyn.stages import fingerprints
 from tdyn.stages.context import StageContext
-from tdyn.stages.interventions.links import measure_links
+from tdyn.stages.interventions.links import measure_link_features, measure_links
 from tdyn.stages.interventions.mechanisms import MechanismAblations
 from tdyn.stages.readout import checkpoint_decoders
+
+_INTERVENE = "intervene"
+
+type _Tables = dict[tuple[str, str], dict[str, pd.DataFrame]]
+"""It holds each task's rows, under the names of a result and of one of its tables."""
 
 
 def intervene_series(context: StageContext, source: ModelActivations, tasks: list[Task]) -> None:
@@ -57,7 +62,16 @@ class _Stage:
             self._mechanisms = MechanismAblations(self._store, self._fit)
 
     def lacks(self, step: int) -> bool:
-        return not self._store.holds(self._pieces[step]) or self._lacks_links(step) or self._lacks_mechanisms(step)
+        return bool(self._lacking(step))
+
+    def _lacking(self, step: int) -> list[str]:
+        """List the results to be measured at a step. Each rests on the one before, so it is redone with that."""
+        lacks = {_INTERVENE: not self._store.holds(self._pieces[step])}
+        if self._links:
+            lacks[names.LINKS] = any(lacks.values()) or self._lacks_links(step)
+        if self._mechanisms:
+            lacks[names.MECHANISM_EFFECTS] = any(lacks.values()) or self._lacks_mechanisms(step)
+        return [result for result in lacks if lacks[result]]
 
     def _lacks_links(self, step: int) -> bool:
         return bool(self._links) and not self._store.holds(fingerprints.links(self._context, step))
@@ -67,7 +81,7 @@ class _Stage:
 
     def publish(self) -> None:
         held = [step for step, piece in self._pieces.items() if self._store.holds(piece)]
-        self._context.publish("intervene", map(names.interventions, held))
+        self._context.publish(_INTERVENE, map(names.interventions, held))
         if self._links:
             pieces = [names.at_step(names.LINKS, step) for step in held if not self._lacks_links(step)]
             self._context.publish(names.LINKS, pieces)
@@ -76,49 +90,72 @@ class _Stage:
             self._context.publish(names.MECHANISM_EFFECTS, pieces)
 
     def measure(self, index: int) -> None:
-        store, step = self._store, self._source.steps[index]
-        seed = self._context.config.seed
-        tasks = [(task, int(digest([seed, step, task.name])[:8], 16)) for task in self._tasks]
-        with ExitStack() as held:
-
-            @cache
-            def opened() -> tuple[HookedCheckpoint, CheckpointDecoders]:
-                """It is called while a piece is written, so that its time is counted."""
-                decoders = checkpoint_decoders(self._source, self._fit, index, self._tasks)
-                return held.enter_context(self._source.hooked(index)), decoders
-
-            if not store.holds(self._pieces[step]):
-                with store.writing(self._pieces[step]) as folder:
-                    save_tables(folder, self._measure_tasks(*opened(), tasks, step))
-            if self._lacks_links(step):
-                with store.writing(fingerprints.links(self._context, step)) as folder:
-                    coverage = load_table(store.folder / names.interventions(step), "coverage")
-                    final = self._of_last_step(names.LINKS, "links", step)
-                    save_tables(folder, measure_links(*opened(), self._tasks, step, self._links, coverage, final))
-            if self._mechanisms and self._lacks_mechanisms(step):
-                with store.writing(fingerprints.mechanism_effects(self._context, step)) as folder:
-                    final = self._of_last_step(names.MECHANISM_EFFECTS, "effects", step)
-                    save_tables(folder, {"effects": self._mechanisms.measure(*opened(), tasks, step, final)})
-                    if self._links and step == self._last:
-                        links = load_table(store.folder / names.at_step(names.LINKS, step), "links")
-                        save_tables(folder, {"links": self._mechanisms.on_links(*opened(), self._tasks, step, links)})
-
-    def _of_last_step(self, result: str, table: str, step: int) -> pd.DataFrame | None:
-        return None if step == self._last else load_table(self._store.folder / names.at_step(result, self._last), table)
-
-    def _measure_tasks(
-        self, hooked: HookedCheckpoint, decoders: CheckpointDecoders, tasks: Sequence[tuple[Task, int]], step: int
-    ) -> dict[str, pd.DataFrame]:
-        """Each table has the rows of every task."""
-        final = self._of_last_step("intervene", "coverage", step)
-        followed = {} if final is None else final.groupby("task")["component"].agg(list).to_dict()
-        own_features, by_task = domain_features(self._fit.code.token_latents.domain_shares), {}
-        for task, seed in self._source.workspace.progress(tasks, f"Ablating step {step}"):
-            features = np.flatnonzero(own_features.get(task.config.domain, []))
-            by_task[task.name] = measure_task(
-                hooked, decoders, task, features, followed.get(task.name, []), self._context.config.intervene, seed
-            )
-        return {
-            name: stack_tables({task: tables[name] for task, tables in by_task.items()}, step)
-            for name in by_task[self._tasks[0].name]
+        step = self._source.steps[index]
+        results = self._lacking(step)
+        # It is first called while a piece is written, so that its time is counted.
+        measured = cache(partial(self._measure, index, results))
+        pieces: dict[str, Callable[[], Piece]] = {
+            _INTERVENE: lambda: self._pieces[step],
+            names.LINKS: partial(fingerprints.links, self._context, step),
+            names.MECHANISM_EFFECTS: partial(fingerprints.mechanism_effects, self._context, step),
         }
+        for result in results:
+            with self._store.writing(pieces[result]()) as folder:
+                own = {name: by_task for (owner, name), by_task in measured().items() if owner == result}
+                save_tables(folder, {name: stack_tables(by_task, step) for name, by_task in own.items()})
+
+    def _measure(self, index: int, results: list[str]) -> _Tables:
+        """The tasks go one at a time, so that each one's unedited passes serve all the results and are then freed."""
+        step, workspace = self._source.steps[index], self._source.workspace
+        decoders = checkpoint_decoders(self._context, self._fit, index, self._tasks)
+        tables: _Tables = defaultdict(dict)
+        with self._source.hooked(index) as hooked:
+
+            def each_task(label: str) -> Iterator[TaskRunners]:
+                for task in workspace.progress(self._tasks, f"{label} step {step}"):
+                    yield TaskRunners(hooked, decoders, task, workspace.budget, shortlist=True)
+
+            for runners in each_task("Ablating"):
+                self._measure_task(runners, step, results, tables)
+            if self._links and step == self._last:
+                self._measure_what_links_carry(each_task("Patching"), results, tables)
+        return tables
+
+    def _measure_task(self, runners: TaskRunners, step: int, results: list[str], tables: _Tables) -> None:
+        task, config = runners.task, self._context.config
+        seed = int(digest([config.seed, step, task.name])[:8], 16)
+        if _INTERVENE in results:
+            final = self._of_last_step(_INTERVENE, "coverage", step)
+            followed = [] if final is None else final["component"][final["task"] == task.name].tolist()
+            features = np.flatnonzero(self._domain_features.get(task.config.domain, []))
+            for name, table in measure_task(runners, features, followed, config.intervene, seed).items():
+                tables[_INTERVENE, name][task.name] = table
+        if names.LINKS in results:
+            coverage = self._table(_INTERVENE, "coverage", step, tables).query("task == @task.name")
+            final = self._of_last_step(names.LINKS, "links", step)
+            tables[names.LINKS, "links"][task.name] = measure_links(runners, self._links, coverage, final)
+        if self._mechanisms and names.MECHANISM_EFFECTS in results:
+            final = self._of_last_step(names.MECHANISM_EFFECTS, "effects", step)
+            tables[names.MECHANISM_EFFECTS, "effects"][task.name] = self._mechanisms.measure(runners, seed, step, final)
+
+    def _measure_what_links_carry(self, tasks: Iterator[TaskRunners], results: list[str], tables: _Tables) -> None:
+        """This must wait for all the tasks' links, because each link is followed on the one where it matters most."""
+        links = self._table(names.LINKS, "links", self._last, tables)
+        for runners in tasks:
+            if names.LINKS in results:
+                tables[names.LINKS, "features"][runners.task.name] = measure_link_features(runners, links)
+            if self._mechanisms and names.MECHANISM_EFFECTS in results:
+                tables[names.MECHANISM_EFFECTS, "links"][runners.task.name] = self._mechanisms.on_links(runners, links)
+
+    @cached_property
+    def _domain_features(self) -> pd.DataFrame:
+        return domain_features(self._fit.code.token_latents.domain_shares)
+
+    def _table(self, result: str, name: str, step: int, measured: _Tables) -> pd.DataFrame:
+        """Give a table as it has just been measured, or else as it is stored."""
+        if (result, name) in measured:
+            return stack_tables(measured[result, name], step)
+        return load_table(self._store.folder / names.at_step(result, step), name)
+
+    def _of_last_step(self, result: str, name: str, step: int) -> pd.DataFrame | None:
+        return None if step == self._last else self._table(result, name, self._last, {})

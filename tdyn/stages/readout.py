@@ -10,13 +10,17 @@ from torch import Tensor
 
 from crosscoders import InputError
 from crosscoders.data import EXCLUDED
-from crosscoders.dictionary import fit_readout
+from crosscoders.dictionary import Readout, fit_readout
+from crosscoders.runtime import GB
 from crosscoders.tensors import cut_spans, reciprocal, spread_evenly
 from tdyn.causal.ablation import CheckpointDecoders
 from tdyn.causal.tasks.task import Task
 from tdyn.model.activations import Activations
 from tdyn.run_folder.pieces.fit import StoredFit
+from tdyn.run_folder.readouts import ReadoutCache
 from tdyn.run_folder.token_latents import TokenLatents
+from tdyn.stages import fingerprints
+from tdyn.stages.context import StageContext
 
 _LEAST_TOKENS = 49_152
 """More would sharpen the readout of a narrow model, at a cost that is paid again at every checkpoint."""
@@ -24,20 +28,29 @@ _TOKENS_PER_INPUT = 4.5
 """The regression takes two thirds of the tokens, so this gives it three for each input. Fewer would overfit."""
 _BLOCK_TOKENS = 4096
 """Tokens are taken in blocks of about this many. Smaller ones would mix the text better, and need more spans read."""
+_DISK_SHARE = 0.1
+"""Stored readouts may take this share of `budget.disk`, beside the activations."""
 
 
-def checkpoint_decoders(source: Activations, fit: StoredFit, index: int, tasks: Sequence[Task]) -> CheckpointDecoders:
-    """Load one checkpoint's part of the fit, and fit its readout on documents that none of the tasks takes."""
+def checkpoint_decoders(context: StageContext, fit: StoredFit, index: int, tasks: Sequence[Task]) -> CheckpointDecoders:
+    """Load one checkpoint's part of the fit, with a readout fitted on documents that none of the tasks takes."""
+    source = context.source
     step, device = source.steps[index], source.workspace.device
     mean, scale = (torch.from_numpy(array).to(device) for array in fit.mean_and_scale(step))
     inverse_scale = source.layout.spread(reciprocal(scale))
     code = fit.code.token_latents
     chosen = choose_tokens(_free_tokens(code, tasks), source.context, source.layout.width)
-    stats, chunks = fit.stats(step), read_tokens(source, index, chosen)
-    inputs = (stats.limit(writes, source.layout).sub_(mean).mul_(inverse_scale) for writes in chunks)
+    stats = fit.stats(step)
     directions = [fit.directions(step, name, residual=False) for name in source.layout.names]
     decoders = torch.from_numpy(np.concatenate(directions, axis=1)).to(device)
-    readout = fit_readout(inputs, code.values[chosen], decoders * inverse_scale, fit.settings.active, source.workspace)
+
+    def fit_anew() -> Readout:
+        chunks = read_tokens(source, index, chosen)
+        inputs = (stats.limit(writes, source.layout).sub_(mean).mul_(inverse_scale) for writes in chunks)
+        return fit_readout(inputs, code.values[chosen], decoders * inverse_scale, fit.settings.active, source.workspace)
+
+    stored = ReadoutCache(context.store, _DISK_SHARE * context.config.budget.disk * GB)
+    readout = stored.get(step, fingerprints.readout(context, index, chosen), device, fit_anew)
     return CheckpointDecoders(mean, inverse_scale, decoders, fit.mask(step), readout, stats)
 
 

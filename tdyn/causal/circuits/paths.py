@@ -84,12 +84,12 @@ class PathPatcher:
     @torch.no_grad()
     def patch(self, patches: Sequence[tuple[Link, Removal]]) -> Float[np.ndarray, "patch example"]:
         """Make each patch alone, and give the rise in each example's loss."""
-        losses = torch.zeros(len(patches), len(self.runner.examples.ids), dtype=torch.float64)
+        losses = self.runner.writes.new_zeros(len(patches), len(self.runner.examples.ids), dtype=torch.float64)
         for rows in self.runner.batches if patches else ():
             replay = self._replays(rows)
             for index, (link, removal) in enumerate(patches):
                 change = self._change(replay, link, removal.amount(rows) @ self._hooked.bases[link.source])
-                losses[index, rows] = self.runner.losses_with(rows, change).cpu()
+                losses[index, int(rows[0]) : int(rows[-1]) + 1] = self.runner.losses_with(rows, change)
         return self.runner.rises(losses)
 
     def _replays(self, rows: Int[Tensor, " row"]) -> Callable[[int], LayerReplay]:
@@ -116,13 +116,13 @@ class PathPatcher:
         one token, of the change in its hidden state and the loss's gradient there, the size is Σ t. For a next-token
         loss Σ t²/2 is added, which stands for the curvature. `amounts` are taken out in place of whole sources.
         """
-        examples, hooked = self.runner.examples, self._hooked
+        examples = self.runner.examples
         wanted = _SCREEN_TOKENS * len(examples.sizes) // examples.ids.numel()
         count = min(max(wanted, _LEAST_EXAMPLES), len(examples.sizes))
         curved = isinstance(examples.metric, LogProbabilities) and bool((examples.metric.weights >= 0).all())
         amounts = self.runner.deviation if amounts is None else amounts
         links, sizes = [], []
-        for rows in (examples.owners < count).nonzero()[:, 0].split(hooked.gradient_rows(examples.ids)):
+        for rows in (examples.owners < count).nonzero()[:, 0].split(len(self.runner.gradient_batches[0])):
             screened = dict(self._screen_batch(rows, amounts[rows], curved))
             links = [Link(source, target, via) for source, via, targets in screened for target in targets]
             sizes.append(torch.cat([amounts.new_zeros(0), *screened.values()]).cpu())

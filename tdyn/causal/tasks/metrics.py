@@ -1,6 +1,6 @@
 """A task's text as the model takes it, and the metric that scores it. Every metric is a loss: lower is better."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,8 +14,6 @@ from torch.nn.functional import pad
 from crosscoders import InputError
 from tdyn.inputs.probe.encoding import PADDING
 
-_SIGN_PATTERNS = 64
-"""Tokens share this many patterns of random signs. More would be nearer to independent draws, and slower."""
 _FINGERPRINT_ROWS = 2
 """A user's metric is tried on this many rows at a time, since each row has logits for the whole vocabulary."""
 
@@ -41,48 +39,37 @@ class LogProbabilities:
         return (self.weights != 0).any(2)
 
     def __call__(self, logits: Float[Tensor, "token vocabulary"], rows: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
-        return self.of_runs([logits], rows)
+        targets = self.targets[rows][self.scored[rows]].to(logits.device)
+        return self.of_terms(logits.log_softmax(1).gather(1, targets), rows)
 
     def of_runs(
         self, runs: Iterable[Float[Tensor, "_token vocabulary"]], rows: Int[Tensor, " row"]
     ) -> Float[Tensor, " row"]:
-        """Give each row's loss, from logits that arrive in consecutive runs."""
+        """Give each row's loss, from logits that arrive in consecutive runs, which it may overwrite."""
+        return self.of_terms(log_probabilities(runs, self.targets[rows][self.scored[rows]]), rows)
+
+    def of_terms(self, terms: Float[Tensor, "token term"], rows: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+        """Give each row's loss, from the log p(target) at its scored positions."""
         scored = self.scored[rows]
-        targets = self.targets[rows][scored]
-        weights = self.weights[rows][scored]
-        parts = []
-        done = 0
-        for logits in runs:
-            parts.append(logits.log_softmax(1).gather(1, targets[done : done + len(logits)].to(logits.device)))
-            done += len(logits)
-        terms = (torch.cat(parts) * weights.to(parts[0].device)).sum(1).double()
-        return -terms.new_zeros(scored.shape).masked_scatter(scored.to(terms.device), terms).sum(1)
+        by_token = (terms * self.weights[rows][scored].to(terms.device)).sum(1).double()
+        return -by_token.new_zeros(scored.shape).masked_scatter(scored.to(terms.device), by_token).sum(1)
 
-    def curvature(
-        self,
-        logits: Float[Tensor, "token vocabulary"],
-        rows: Int[Tensor, " row"],
-        samples: int,
-        generator: torch.Generator,
-    ) -> tuple[Float[Tensor, " row"], Iterator[Float[Tensor, "token vocabulary"]]]:
-        """Give each row's sign, and random u for which sign · E[uuᵀ] is the loss's Hessian in each token's logits.
 
-        That Hessian is w · (diag p − ppᵀ), where w is the token's total weight. If every w is zero, no u is drawn.
-        """
-        totals = self.weights[rows].sum(2)
-        signs = totals.sum(1).sign().to(logits.device)
-        totals = totals[self.scored[rows]].to(logits.device)
-        probabilities = logits.detach().softmax(1)
-        roots = (probabilities * totals.abs()[:, None]).sqrt_()
+def log_probabilities(
+    runs: Iterable[Float[Tensor, "_token vocabulary"]], targets: Int[Tensor, "token term"]
+) -> Float[Tensor, "token term"]:
+    """Give each log p(target), from logits that arrive in consecutive runs, which it may overwrite."""
+    parts = []
+    done = 0
+    for logits in runs:
+        parts.append(normalised(logits).gather(1, targets[done : done + len(logits)].to(logits.device)))
+        done += len(logits)
+    return torch.cat(parts)
 
-        def draw() -> Float[Tensor, "token vocabulary"]:
-            # Tokens share a few patterns of signs, which is far quicker than drawing one for every logit.
-            patterns = random_signs((_SIGN_PATTERNS, logits.shape[1]), generator).to(logits.device)
-            choice = torch.randint(2 * _SIGN_PATTERNS, (len(logits),), generator=generator).to(logits.device)
-            noise = torch.cat([patterns, -patterns])[choice].mul_(roots)
-            return noise.addcmul_(probabilities, noise.sum(1, keepdim=True), value=-1)
 
-        return signs, (draw() for _ in range(samples if totals.any() else 0))
+def normalised(logits: Float[Tensor, "token vocabulary"]) -> Float[Tensor, "token vocabulary"]:
+    """Take the log softmax. A CPU does it in place if it can, since fresh memory costs more there than the sums."""
+    return torch.log_softmax(logits, 1, out=logits if logits.is_cpu and not logits.requires_grad else None)
 
 
 @dataclass(frozen=True)
@@ -163,7 +150,3 @@ def against_random_tokens(right: LogProbabilities, vocabulary: int, seed: int) -
     """Make the loss that is the logit of a random token minus that of the right one."""
     rivals = torch.randint(vocabulary, right.targets.shape, generator=torch.Generator().manual_seed(seed))
     return LogProbabilities(torch.cat([right.targets, rivals], 2), torch.cat([right.weights, -right.weights], 2))
-
-
-def random_signs(shape: tuple[int, ...], generator: torch.Generator) -> Float[Tensor, "*shape"]:
-    return torch.randint(2, shape, generator=generator, dtype=torch.float32).mul_(2).sub_(1)

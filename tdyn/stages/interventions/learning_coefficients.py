@@ -57,7 +57,7 @@ def _measure(
 ) -> pd.DataFrame:
     config, step, tables = context.config, source.steps[index], {}
     heads = {head: source.layout.names.index(head) for head in config.learning_coefficients.heads}
-    decoders = checkpoint_decoders(source, fit, index, tasks)
+    decoders = checkpoint_decoders(context, fit, index, tasks)
     with source.hooked(index) as hooked:
         for task in tasks:
             runner = AblationRunner(hooked, decoders, task.test)

@@ -1,21 +1,20 @@
 """The part of the intervene stage that ablates whole mechanisms."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from tdyn.causal.ablation import AblationRunner, CheckpointDecoders, Edge
-from tdyn.causal.circuits.links import as_links, links_to_follow, patch_mechanisms
+from tdyn.causal.ablation import CheckpointDecoders, Edge, TaskRunners
+from tdyn.causal.circuits.links import patch_mechanisms
 from tdyn.causal.circuits.paths import PathPatcher
 from tdyn.causal.measure import measure_mechanisms
 from tdyn.causal.tasks.task import Task
-from tdyn.model.hooked import HookedCheckpoint
 from tdyn.run_folder import names
 from tdyn.run_folder.pieces.fit import StoredFit
-from tdyn.run_folder.pieces.tables import load_table, stack_tables
+from tdyn.run_folder.pieces.tables import load_table
 from tdyn.run_folder.store import Store
+from tdyn.stages.interventions.links import followed_links
 
 
 class MechanismAblations:
@@ -32,41 +31,19 @@ class MechanismAblations:
         edges = load_table(store.folder / names.MECHANISMS, "edges")
         self._edges = edges.assign(component=edges["component"].map(fit.layout.names.index))
 
-    def measure(
-        self,
-        hooked: HookedCheckpoint,
-        decoders: CheckpointDecoders,
-        tasks: Sequence[tuple[Task, int]],
-        step: int,
-        final: pd.DataFrame | None,
-    ) -> pd.DataFrame:
-        """Each task comes with a seed. `final` is this method's table for the last step, or None at that step."""
-        tables = []
-        for task, seed in tasks:
-            edge_sets = {mechanism: self._present(mechanism, decoders) for mechanism in self._chosen(task, step, final)}
-            tables.append(measure_mechanisms(hooked, decoders, task, edge_sets, seed).assign(task=task.name, step=step))
-        table = pd.concat(tables, ignore_index=True)
-        return table.set_index(["mechanism", "task", "step"]).reset_index()
+    def measure(self, runners: TaskRunners, seed: int, step: int, final: pd.DataFrame | None) -> pd.DataFrame:
+        """Make one task's rows. `final` has every task's at the last step, and is None at that step."""
+        chosen = self._chosen(runners.task, step, final)
+        return measure_mechanisms(runners, {each: self._present(each, runners.dictionary) for each in chosen}, seed)
 
-    def on_links(
-        self,
-        hooked: HookedCheckpoint,
-        decoders: CheckpointDecoders,
-        tasks: Sequence[Task],
-        step: int,
-        links: pd.DataFrame,
-    ) -> pd.DataFrame:
-        """Patch the followed ones of these links, with each mechanism's present edges in turn as the source."""
+    def on_links(self, runners: TaskRunners, links: pd.DataFrame) -> pd.DataFrame:
+        """Patch the links that are followed on this task, with each mechanism's present edges in turn as the source."""
         features = defaultdict(list)
         for mechanism in self._formed.index:
-            for component, feature in self._present(mechanism, decoders):
+            for component, feature in self._present(mechanism, runners.dictionary):
                 features[mechanism, self._fit.layout.names[component]].append(feature)
-        followed, tables = links_to_follow(links), {}
-        for task in tasks:
-            test = PathPatcher(AblationRunner(hooked, decoders, task.test, task.config.to))
-            own = as_links(followed[followed["task"] == task.name])
-            tables[task.name] = patch_mechanisms(test, own, features, task.floor)
-        return stack_tables(tables, step)
+        task = runners.task
+        return patch_mechanisms(PathPatcher(runners.test), followed_links(links, task.name), features, task.floor)
 
     def _chosen(self, task: Task, step: int, final: pd.DataFrame | None) -> list[int]:
         if final is None:

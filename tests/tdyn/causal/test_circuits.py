@@ -65,10 +65,8 @@ def test_the_stage_and_an_experiment_agree_on_links_and_their_features(finished,
 
 def test_a_link_is_patched_with_each_mechanism_of_its_source(finished, experiment):
     links = finished.links.query("task == 'loss:sums' and step == 150").assign(confirmed=True)
-    runner, store = experiment._runner, Store(finished.folder)
-    table = MechanismAblations(store, StoredFit(store)).on_links(
-        runner.hooked, runner.dictionary, [experiment._task], 150, links
-    )
+    store = Store(finished.folder)
+    table = MechanismAblations(store, StoredFit(store)).on_links(experiment._runners, links)
     edges = {number: finished.edges_of(number) for number in finished.mechanisms["mechanism"]}
     sources = {(number, name) for number in edges for name, _ in edges[number] if name.startswith("L0")}
     assert set(zip(table["mechanism"], table["source"], strict=True)) == sources != set()

@@ -7,6 +7,7 @@ from scipy.stats import spearmanr
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
+from crosscoders.dictionary import fit_readout
 from tdyn import InputError, relative_indirect_effect
 from tdyn.causal.attribution import Screen
 from tdyn.causal.measure import _leading_components
@@ -144,3 +145,28 @@ def test_the_memory_budget_does_not_change_the_readout(toy, finished, tmp_path, 
         with pipeline(toy, out, f"budget.memory={memory}").experiment("loss:facts") as experiment:
             readable.append(experiment.screen()["readable"])
     assert (readable[0] - readable[1]).abs().mean() < 0.005
+
+
+def test_a_stored_readout_serves_until_it_is_damaged_or_the_text_differs(toy, out, monkeypatch):
+    fitted = []
+    monkeypatch.setattr("tdyn.stages.readout.fit_readout", lambda *given: fitted.append(1) or fit_readout(*given))
+
+    def code(*overrides):
+        with pipeline(toy, out, *overrides).experiment("loss:sums", 90) as experiment:
+            return experiment._runner.code
+
+    stored = code()
+    assert not fitted
+    (file,) = out.glob("cache/readout-90-*")
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    assert code().equal(stored)
+    assert code().equal(stored)
+    assert len(fitted) == 1
+    code("intervene.tokens=512")  # the tasks now take documents on which the stored readout was fitted
+    assert len(fitted) == 2
+
+
+def test_stored_readouts_keep_to_their_budget_and_the_latest_steps_stay(toy, out):
+    size = next(out.glob("cache/readout-0-*")).stat().st_size
+    with pipeline(toy, out, f"budget.disk={25 * size / 1e9:f}", "intervene.tokens=512").experiment("loss", 30):
+        assert sorted(int(path.name.split("-")[1]) for path in out.glob("cache/readout-*")) == [30, 150]

@@ -32,6 +32,11 @@ def test_verdicts():
     assert "idle" not in set(add_verdicts(effects.assign(steady=True))["verdict"])
 
 
+def two_stage_test(test, reserve):
+    runners = SimpleNamespace(test=test, reserve=reserve, task=SimpleNamespace(floor=0.002, reserve=reserve))
+    return TwoStageTest(runners, torch.Generator(), 0.0)
+
+
 def test_looking_twice_decides_more_and_keeps_the_intervals_honest():
     rng, truth = np.random.default_rng(0), 0.006
 
@@ -45,9 +50,7 @@ def test_looking_twice_decides_more_and_keeps_the_intervals_honest():
             ),
         )
 
-    once = TwoStageTest(runner(32), SimpleNamespace(floor=0.002, reserve=None), torch.Generator(), 0.0)
-    twice = TwoStageTest(runner(32), SimpleNamespace(floor=0.002, reserve=True), torch.Generator(), 0.0)
-    twice._reserve = runner(64)
+    once, twice = two_stage_test(runner(32), None), two_stage_test(runner(32), runner(64))
     once, twice = (each.ablate([[(0, 0)]] * 2000) for each in (once, twice))
     assert (twice["low"] > 0.002).mean() > 0.9 > 0.7 > (once["low"] > 0.002).mean()
     assert ((twice["low"] < truth) & (truth < twice["high"])).mean() > 0.94
@@ -72,8 +75,7 @@ def test_the_audit_of_a_feature_that_its_first_examples_miss(firings, harm, verd
             ablate=lambda harms: np.array(harms)[:, None] * fires,
         )
 
-    test = TwoStageTest(runner(32, 0), SimpleNamespace(floor=0.002, reserve=True), torch.Generator(), 0.0)
-    test._reserve = runner(64, firings)
+    test = two_stage_test(runner(32, 0), runner(64, firings))
     row = test.ablate([[(0, 0)]]).assign(task="t", method="exact", floor=0.002, readable=1, steady=False, audit=True)
     assert add_verdicts(row)["verdict"].item() == verdict
     assert audit_screen(row)[["wrong", "unchecked"]].to_numpy().tolist() == [[wrong, unchecked]]
