@@ -22,6 +22,9 @@ from crosscoders.priors import DYNAMICS, Family, MaskModel, Setting, learn_prior
 from crosscoders.sparse import CsrPattern
 from tdyn import Pipeline
 from tdyn.config.schema import ComponentsConfig
+from tdyn.look_ahead.held_weights import HeldWeights
+from tdyn.look_ahead.optimizer_state import AdamState
+from tdyn.look_ahead.training import SavedOptimizer, train_ahead
 from tdyn.model.hooked import HookedCheckpoint
 from tdyn.model.precision import choose_precision
 from tdyn.run_folder.manifest import Manifest
@@ -38,6 +41,21 @@ def test_every_stage_and_query_has_a_test_here():
     methods = [name for name, _ in inspect.getmembers(Pipeline, inspect.isfunction) if not name.startswith("_")]
     assert "fit" in methods
     assert [name for name in methods if not hasattr(TestPipeline, f"test_{name}")] == []
+
+
+@needs_gpu
+def test_a_look_ahead_with_held_weights_and_a_saved_optimiser_agrees(toy):
+    ids, trained = torch.randint(2, 40, (4, 2, 16), generator=torch.Generator().manual_seed(0)), []
+    for device in DEVICES:
+        model = AutoModelForCausalLM.from_pretrained(toy / "checkpoint-90").eval().requires_grad_(False)
+        states = {
+            name: AdamState(1e-3 * weights, torch.full_like(weights, 1e-4), (0.9, 0.99), 1e-8, 0.1)
+            for name, weights in model.named_parameters()
+        }
+        held = HeldWeights(HookedCheckpoint(model.to(device), ComponentsConfig()), ["L0.H0"], ["L1.MLP"])
+        train_ahead(model, ids, 1e-3, held, SavedOptimizer(states, 1e-3, 2.0))
+        trained.append([weights.cpu() for weights in model.parameters()])
+    torch.testing.assert_close(*trained, atol=1e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from crosscoders import InputError
 from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.probe.tokenization import draw_sequences
 
@@ -39,8 +40,10 @@ class TrainingText:
     def draw(self, mix: Mapping[str, float]) -> Int[Tensor, "sequence position"]:
         """The domains that it lacks are left out of the mix. If it has none of them, it is taken as it comes."""
         shares = {domain: share for domain, share in mix.items() if share > 0 and domain in self.domains}
-        parts = [(self._of(domain), share) for domain, share in shares.items()]
-        return interleave([part for part in parts if len(part[0])] or [(self._of(None), 1.0)], self._count)
+        parts = [(self._of(domain), share) for domain, share in shares.items() if len(self._of(domain))]
+        if not parts and not len(self._of(None)):
+            raise InputError("the text that a look-ahead is to train on has no document of two tokens or more")
+        return interleave(parts or [(self._of(None), 1.0)], self._count)
 
 
 def interleave(

@@ -31,6 +31,10 @@ from tdyn.progress import logger
 from tdyn.stages.context import StageContext
 from tdyn.stages.cutoff.request import TrainingPlan
 
+_MOST_TIMES_ESTIMATE = 3
+"""The exposure's rate may be that of an adapter, of another optimiser, or a mere multiplier. So it is held to this
+many times what the weights' own movement shows."""
+
 
 def look_ahead_size(context: StageContext, count: int, before: int | None = None) -> LookAheadSize:
     """Size the look-aheads of the cutoff after `count` checkpoints. InputError says why there can be none.
@@ -136,13 +140,16 @@ class LookAheads:
     def _rate(self, index: int) -> float:
         """Give the real training's mean learning rate up to a checkpoint, since the one before."""
         step = self._source.steps[index]
-        if "learning_rate" in self._exposure.table:
-            return float(np.diff(self._exposure.clock([self._before[step], step]))[0]) / (step - self._before[step])
-        return self._estimated_rate
+        if "learning_rate" not in self._exposure.table:
+            return self._estimated_rate
+        given = float(np.diff(self._exposure.clock([self._before[step], step]))[0]) / (step - self._before[step])
+        return min(given, _MOST_TIMES_ESTIMATE * self._estimated_rate)
 
     @cached_property
     def _estimated_rate(self) -> float:
         source, cutoff = self._source, self._origins[-1]
+        if not cutoff:
+            return np.inf
         with source.hooked(cutoff - 1) as before, source.hooked(cutoff) as after:
             return rate_from_movement(before.model, after.model, source.steps[cutoff] - source.steps[cutoff - 1])
 
@@ -171,6 +178,7 @@ class LookAheads:
         if added := plan.added:
             parts = (ids, 1 - added.share), (self._text_of(added.documents).draw({}), added.share)
             ids = interleave([part for part in parts if part[1]], len(ids))
+        source.check_ids(ids)
         with source.hooked(index) as hooked:
             model, held = deepcopy(hooked.model), HeldWeights(hooked, plan.frozen, plan.ablated)
         saved = self._saved_optimizer(index, model, rate)

@@ -133,3 +133,13 @@ def test_onsets_are_dated_and_scored_from_the_later_roles():
     counts = {"forecasts": 3, "onsets": 2, "foreseen": 1, "false_alarms": 1}
     scores = {"brier": (0.01 + 0.64 + 0.36) / 3, "median_error": 10, "covered": 0.5, "named": 0.5}
     assert score_onsets(scored) == pytest.approx(counts | scores)
+
+
+def test_a_rate_that_is_not_the_weights_own_does_not_wreck_the_look_ahead(series, tmp_path, monkeypatch):
+    exposure = pd.read_csv(series / "exposure.csv")
+    exposure.assign(learning_rate=exposure["learning_rate"] / 1.5e-3).to_csv(series / "exposure.csv", index=False)
+    rates = []
+    monkeypatch.setattr(tdyn.stages.cutoff.look_ahead, "train_ahead", lambda *given: rates.append(given[2]))
+    pipeline(series, tmp_path / "out", "forecast.until=120").forecast()
+    assert len(rates) == 3
+    assert 1e-3 < max(rates) < 1.5e-2
