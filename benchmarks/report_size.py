@@ -18,6 +18,7 @@ from playwright.sync_api import sync_playwright
 from scipy.sparse import hstack
 
 from tdyn import Run, open_run
+from tdyn.findings import linked_findings
 from tdyn.report.page import render_report
 from tdyn.run_folder.token_latents import TokenLatents
 
@@ -45,7 +46,11 @@ def enlarged(real: Run, features: int, layers: int, heads: int) -> Run:
     by_feature = "events", "effects", "feature_effects", "promoted", "labels"
     tables = {name: repeated(getattr(real, name)) for name in by_feature}
     code = TokenLatents(real.code.table, hstack([real.code.values] * copies, format="csr"))
-    vars(run).update(kept, **tables)
+    roles = real.roles.isel(component=origins).assign_coords(component=names)
+    # The new components have no directions, so the changes and phrases are the real run's.
+    vars(run).update(
+        kept, **tables, roles=roles, learned_phrases=real.learned_phrases, changes_among=real.changes_among
+    )
     vars(run._fit).update(arrays=arrays, about=real.about | {"components": dict.fromkeys(names, 1)})
     run._fit.code.token_latents = code
     return run
@@ -53,9 +58,10 @@ def enlarged(real: Run, features: int, layers: int, heads: int) -> Run:
 
 def measure(run: Run, out: Path) -> dict[str, float]:
     summary = json.loads((run.folder / "summary.json").read_bytes())
+    findings = linked_findings(open_run(run.folder))
     out.mkdir(parents=True)
     started = time.perf_counter()
-    (out / "report.html").write_text(render_report(run, summary), encoding="utf-8")
+    (out / "report.html").write_text(render_report(run, summary, findings), encoding="utf-8")
     figures = {"write_seconds": time.perf_counter() - started, "mb": (out / "report.html").stat().st_size / 1e6}
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()

@@ -13,7 +13,7 @@ import tdyn
 from tdyn.cli import app
 from tdyn.config.schema import ProbeConfig, SeriesConfig
 from tests.conftest import ROOT, SMALL
-from tests.tdyn.report.test_report import CHROMIUM
+from tests.tdyn.report.browser import CHROMIUM
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

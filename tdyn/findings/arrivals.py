@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tdyn.findings.finding import Finding, counted
+from tdyn.findings.finding import Finding, counted, percent
 from tdyn.findings.presence import LEAST_FEATURES
+from tdyn.findings.use import loss_course
 from tdyn.inputs.exposure.table import mix_changes
 from tdyn.inputs.probe.domains import domain_features
 from tdyn.results.derived.counts import edges_by_domain
@@ -38,9 +39,8 @@ def describe_arrivals(run: Run) -> list[Finding]:
             if step >= steps[0]:
                 before = int(np.searchsorted(steps, step, side="right")) - 1
                 window = steps[before], steps[min(before + _CHECKPOINTS_AFTER, len(steps) - 1)]
-                text = f"{domain} {'joins' if joins else 'leaves'} the training mix after step {step}."
                 order = not joins, step
-                changes.append((order, Finding.shown_in("timeline", text + _response(run, domain, *window))))
+                changes.append((order, _describe_change(run, domain, step, joins, *window)))
                 explained.add(f"loss:{domain}")
     findings = [finding for _, finding in sorted(changes, key=itemgetter(0))]
     if run.has("intervene"):
@@ -55,7 +55,7 @@ def _describe_fall(run: Run, fall: Fall) -> Finding:
         f"{task} falls suddenly, from {loss[before]:.2f} at step {before} to {loss[after]:.2f} at step "
         f"{after}, as it would if its text had joined the mix or a mechanism had formed."
     )
-    return Finding.shown_in("use", text, task=task)
+    return Finding.shown_in("use", text, task=task).resting_on(loss_course(run, task))
 
 
 def sudden_falls(losses: pd.DataFrame) -> list[Fall]:
@@ -79,23 +79,30 @@ def sudden_falls(losses: pd.DataFrame) -> list[Fall]:
     return falls
 
 
-def _response(run: Run, domain: str, before: int, after: int) -> str:
+def _describe_change(run: Run, domain: str, step: int, joins: bool, before: int, after: int) -> Finding:
     """Say what became of the domain's loss, edges and births between two steps, as far as each is known."""
     in_domain = domain_features(run.domain_shares)[domain]
+    edges = edges_by_domain(run)[domain].loc[before:after]
+    others = run.mask.sum(("component", "feature")).to_series().loc[before:after] - edges
+    course = pd.DataFrame({"its_edges": edges, "other_edges": others})
+    totals = {"domain": domain, f"{'joins' if joins else 'leaves'} after step": step, "its_features": in_domain.sum()}
     parts = []
     if run.has("intervene") and len(rows := run.losses[run.losses["task"] == f"loss:{domain}"]):
-        loss = rows.set_index("step")["loss"]
+        course["its_loss"] = loss = rows.set_index("step")["loss"]
         if before in loss and after in loss:
             parts.append(f"its loss goes from {loss[before]:.2f} to {loss[after]:.2f}")
-    edges = edges_by_domain(run)[domain]
-    total = run.mask.sum(("component", "feature")).to_series()
-    if in_domain.sum() >= LEAST_FEATURES and edges[before] and total[before] > edges[before]:
-        growth, others = (count[after] / count[before] - 1 for count in (edges, total - edges))
+    if in_domain.sum() >= LEAST_FEATURES and edges[before] and others[before]:
+        growth, others_growth = (count[after] / count[before] - 1 for count in (edges, others))
+        totals |= {"change in its edges": percent(growth), "change in other edges": percent(others_growth)}
         parts.append(
-            f"the edges of its {in_domain.sum()} features change by {growth:+.0%} (of all others, {others:+.0%})"
+            f"the mean number of components that hold one of its {in_domain.sum()} features changes by {growth:+.0%} "
+            f"(for all others, {others_growth:+.0%})"
         )
     if run.has("lineage"):
         births = run.events.query("kind == 'birth' and @before < step <= @after")
-        if born := in_domain[births["feature"]].sum():
+        totals["births"] = born = in_domain[births["feature"]].sum()
+        if born:
             parts.append(f"its features have {counted(born, 'birth')}")
-    return f" From step {before} to {after}, {'; '.join(parts)}." if parts else ""
+    text = f"{domain} {'joins' if joins else 'leaves'} the training mix after step {step}."
+    text += f" From step {before} to {after}, {'; '.join(parts)}." if parts else ""
+    return Finding.shown_in("timeline", text, since=before, until=after).resting_on(totals, course.reset_index())

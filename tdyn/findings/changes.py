@@ -7,6 +7,8 @@ import numpy as np
 
 from tdyn.findings.finding import Finding, counted
 from tdyn.interpret.views import listed
+from tdyn.results.derived.learned import phrase_key
+from tdyn.results.derived.wording import some_of
 from tdyn.results.interpretation import lasting
 from tdyn.results.run import Run
 from tdyn.run_folder import names
@@ -20,14 +22,15 @@ _CLEARLY = 1.5
 def describe_phrases(run: Run) -> list[Finding]:
     """They lead unless heads with a known job form too: a model that is learning those learns many phrases."""
     findings, leads = [], not (run.has(names.MECHANISMS) and lasting(run.mechanisms)["attends"].any())
-    for phrase in run.phrases[run.phrases["learned"]][:_PHRASES].itertuples():
+    for phrase in run.learned_phrases[:_PHRASES].itertuples():
         numbers = ", ".join(map(str, phrase.features[:_NUMBERS])) + (", …" if phrase.features[_NUMBERS:] else "")
         text = (
             f"Between steps {phrase.before} and {phrase.after}, the model learns the phrase {phrase.text}. After its "
             f"first token, the surprisal of the rest falls from {phrase.surprisal_before:.1f} to "
             f"{phrase.surprisal_after:.1f} nats. It has {counted(len(phrase.features), 'feature')}: {numbers}."
         )
-        findings.append(Finding.shown_in("features", text, feature=phrase.features[0]).leads(leads))
+        text += f" What they write changes most in {some_of(phrase.components)}." if phrase.components else ""
+        findings.append(Finding.shown_in("mechanisms", text, mechanism=phrase_key(phrase.Index)).leads(leads))
     return findings
 
 
@@ -42,7 +45,8 @@ def describe_changes(run: Run) -> list[Finding]:
     parts = [_describe_change(run, change) for change in changes[:_CHANGES].itertuples()]
     text = f"From step {steps[0]} to {steps[-1]}, these features change most. {' '.join(parts)}"
     leads = len(steps) == 2 or not run.has(names.MECHANISMS) or lasting(run.mechanisms).empty
-    return [Finding.shown_in("mechanisms", text).leads(leads)]
+    table = changes[["feature", "label", "change", "strength_before", "strength_after"]][:_CHANGES]
+    return [Finding.shown_in("changes", text, before=steps[0], after=steps[-1]).resting_on(table).leads(leads)]
 
 
 def _describe_change(run: Run, change: Any) -> str:

@@ -12,6 +12,7 @@ from tdyn.interpret.mechanisms import HEAD_NAMES
 from tdyn.interpret.views import listed
 from tdyn.results.circuits import UNFORMED
 from tdyn.results.run import Run
+from tdyn.run_folder import names
 
 _LEADING, _BETWEEN_HEADS, _OTHERS = 2, 6, 2
 """So many inputs lead if their links formed within the series, and so many are described of each sort."""
@@ -31,8 +32,21 @@ def describe_links(run: Run) -> list[Finding]:
             text = " ".join(_describe_link(run, link) for link in into.itertuples())
             matters = into["effect"].iloc[0] >= _LEAST_SOURCE * links["effect"][between_heads(links)].max()
             leads = of_heads and rank < _LEADING and matters and pd.notna(into["before"].iloc[0])
-            findings.append(Finding.shown_in("links", text).leads(leads))
+            findings.append(Finding.shown_in("links", text).resting_on(*_evidence(run, into)).leads(leads))
     return findings
+
+
+def _evidence(run: Run, links: pd.DataFrame) -> list[pd.DataFrame]:
+    """Give the links' exact patches as they form and at the end, and those that were restricted to one mechanism."""
+    keys = links[["task", *LINK]]
+    history = keys.merge(run.links[run.links["method"] == "exact"])
+    history = history[
+        history["step"].isin([*links["before"].dropna(), *links["after"].dropna(), history["step"].max()])
+    ]
+    tables = [history[["task", *LINK, "step", "effect", "low", "high"]]]
+    if run.has(names.MECHANISM_EFFECTS):
+        tables.append(links[LINK].merge(run.link_mechanisms)[[*LINK, "step", "mechanism", "effect", "low", "high"]])
+    return tables
 
 
 def _describe_link(run: Run, link: Any) -> str:
@@ -75,7 +89,9 @@ def describe_handovers(run: Run) -> list[Finding]:
             f"{row.effect:.2g}"
         )
         text += f", and {row.head} does not lead." if pd.isna(row.left) else f", and {row.head} {row.left:.2g}."
-        findings.append(Finding.shown_in("use", text, task=row.task, step=row.step))
+        wholes = run.coverage[run.coverage["task"] == row.task].pivot(index="step", columns="component", values="whole")
+        table = wholes[[row.head, row.successor]].add_prefix("cost of ablating ").reset_index()
+        findings.append(Finding.shown_in("use", text, task=row.task).resting_on(table))
     return findings
 
 
@@ -92,7 +108,8 @@ def describe_coefficients(run: Run) -> list[Finding]:
             text += (
                 f" The two disagree at {counted(len(steps), 'step')} ({listed(list(map(str, steps)))}): it is {kind}."
             )
-        findings.append(Finding.shown_in("links", text))
+        table = own[["task", "component", "step", "coefficient", "low", "high", "effect", "disagreement"]]
+        findings.append(Finding.shown_in("links", text).resting_on(table))
     return findings
 
 

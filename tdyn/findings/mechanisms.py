@@ -5,9 +5,11 @@ from typing import Any
 import pandas as pd
 
 from tdyn.findings.finding import Finding, counted
+from tdyn.findings.use import coverage_table
 from tdyn.interpret.labels import LEAST_SCORE
 from tdyn.interpret.mechanisms import HEAD_NAMES
 from tdyn.interpret.views import attending_heads, listed
+from tdyn.results.derived.learned import by_importance
 from tdyn.results.interpretation import lasting
 from tdyn.results.run import Run
 from tdyn.run_folder import names
@@ -18,7 +20,7 @@ _LEAST_OTHERS, _LEADING = 2, 5
 """At least this many others follow, and enough to make up this number."""
 _MOST_DESCRIBED = 20
 """The rest are in `run.mechanisms`."""
-_ORIGINS = {
+ORIGINS = {
     "new": "are mostly new",
     "split": "mostly split from older ones",
     "spread": "were mostly written elsewhere before",
@@ -33,8 +35,7 @@ _MISSED_NAMED = 4
 
 def describe_mechanisms(run: Run) -> list[Finding]:
     """Only those that last, and are not known to fail to recur, are described."""
-    shown = lasting(run.mechanisms)
-    shown = shown.sort_values([*shown.columns.intersection(["effect"]), "size"], ascending=False, kind="stable")
+    shown = by_importance(lasting(run.mechanisms))
     attending = shown[shown["attends"]]
     previous = attending["view"] == "previous"
     heads = [*attending.index[~previous][:_FAR_HEADS], *attending.index[previous][:_PREVIOUS_HEADS]]
@@ -44,7 +45,7 @@ def describe_mechanisms(run: Run) -> list[Finding]:
         Finding.shown_in("mechanisms", _describe(run, row), mechanism=row.mechanism).leads(row.Index in leading)
         for row in ranked.itertuples()
     ]
-    return findings + ([Finding.shown_in("mechanisms", _count(run.mechanisms))] if run.about["steps"][1:] else [])
+    return findings + ([_describe_count(run.mechanisms)] if run.about["steps"][1:] else [])
 
 
 def _describe(run: Run, mechanism: Any) -> str:
@@ -54,7 +55,7 @@ def _describe(run: Run, mechanism: Any) -> str:
     verb = f"grow{s} further" if _formed_earlier(run.mechanisms, mechanism) else f"form{s}"
     sentences = [
         f"The {mechanism.name} {verb} at about step {mechanism.onset} (from {mechanism.start} to {mechanism.end}).",
-        f"{its if mechanism.attends else 'These'} {count:,} features {_ORIGINS[mechanism.origin]}."
+        f"{its if mechanism.attends else 'These'} {count:,} features {ORIGINS[mechanism.origin]}."
         if count > 1
         else "There is only one such feature.",
     ]
@@ -87,6 +88,13 @@ def _describe_use(run: Run, mechanism: Any, it_is: str) -> str:
     return text + ("." if pd.isna(mechanism.effect_onset) else f", and half as much at step {mechanism.effect_onset}.")
 
 
+def _describe_count(mechanisms: pd.DataFrame) -> Finding:
+    checked = mechanisms["recurs"].dropna()
+    counts = {"in all": len(mechanisms), "sought again": len(checked), "recur": checked.sum()}
+    counts["transient"] = mechanisms["transient"].sum()
+    return Finding.shown_in("mechanisms", _count(mechanisms)).resting_on(counts)
+
+
 def _count(mechanisms: pd.DataFrame) -> str:
     if mechanisms.empty:
         return "No mechanism forms: no group of edges doubles in strength and comes to matter to its component."
@@ -111,6 +119,6 @@ def describe_missed(run: Run) -> list[Finding]:
         f"{row.task}"
         for row in missed[:_MISSED_NAMED].itertuples()
     ]
-    text = f"The dictionary misses part of {counted(len(missed), 'important component')}. Present edges carry only "
-    first = missed.iloc[0]
-    return [Finding.shown_in("use", f"{text}{listed(parts)}.", task=first["task"]).leads()]
+    text = f"The dictionary misses part of {counted(len(missed), 'important component')}. Held features carry only "
+    finding = Finding.shown_in("use", f"{text}{listed(parts)}.", task=missed["task"].iloc[0])
+    return [finding.resting_on({"components missed in part": len(missed)}, coverage_table(missed)).leads()]

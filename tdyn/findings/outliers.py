@@ -1,6 +1,8 @@
 """What was done about outlying writes."""
 
-from tdyn.findings.finding import Finding, counted
+import pandas as pd
+
+from tdyn.findings.finding import Finding, counted, percent
 from tdyn.results.run import Run
 
 _LEADING_SHARE = 0.1
@@ -11,7 +13,7 @@ def describe_outliers(run: Run) -> list[Finding]:
     findings = []
     if sinks := run.about["sinks"]:
         text = f"The fit leaves out {counted(sinks, 'token')} at every checkpoint, as attention sinks at some."
-        findings.append(Finding.shown_in("quality", text))
+        findings.append(Finding.shown_in("quality", text).resting_on({"tokens left out": sinks}))
     limited = run.about.get("limited", {"tokens": [0]})
     if most := max(limited["tokens"]):
         index = limited["tokens"].index(most)
@@ -22,5 +24,8 @@ def describe_outliers(run: Run) -> list[Finding]:
             f"{run.about['steps'][index]} has the most: {counted(most, 'token')} ({share:.2%}), "
             f"{limited['components'][component][index]:,} of them in {component}."
         )
-        findings.append(Finding.shown_in("quality", text).leads(share > _LEADING_SHARE))
+        table = pd.DataFrame({"step": run.about["steps"], "tokens_limited": limited["tokens"]})
+        table["share"] = (table["tokens_limited"] / len(run.tokens)).map(percent)
+        table[f"in {component}"] = limited["components"][component]
+        findings.append(Finding.shown_in("quality", text).resting_on(table).leads(share > _LEADING_SHARE))
     return findings

@@ -1,8 +1,9 @@
 """What the fit shows: its quality, and which edges come and go."""
 
 import numpy as np
+import pandas as pd
 
-from tdyn.findings.finding import Finding, counted
+from tdyn.findings.finding import Finding, counted, percent
 from tdyn.inputs.probe.domains import domain_features
 from tdyn.results.derived.counts import edges_by_domain
 from tdyn.results.run import Run
@@ -18,23 +19,26 @@ _UNIDENTIFIED = {
 
 
 def describe_presence(run: Run) -> list[Finding]:
-    limits = [Finding.shown_in("quality", text) for text in _describe_limits(run)]
     return [
-        Finding.shown_in("quality", _describe_fit(run)).leads(),
+        _describe_fit(run).leads(),
         *_describe_added_steps(run),
         *_describe_turnover(run),
         *_describe_domains(run),
-        *limits,
+        *_describe_limits(run),
     ]
 
 
-def _describe_fit(run: Run) -> str:
+def _describe_fit(run: Run) -> Finding:
     steps, components, features = run.mask.shape
-    return (
+    density = float(run.mask.mean())
+    text = (
         f"{features:,} features explain {1 - run.fvu:.0%} of the held-out variance of {components} components over "
-        f"{counted(steps, 'checkpoint')}, and {1 - run.fvu_masked:.0%} with only the "
-        f"{float(run.mask.mean()):.0%} of edges that are present."
+        f"{counted(steps, 'checkpoint')}, and {1 - run.fvu_masked:.0%} if each component has only the features that "
+        f"it holds, which are {density:.0%} of them on average."
     )
+    sizes = {"features fitted": features, "components": components, "checkpoints": steps}
+    shares = {"explained": 1 - run.fvu, "explained by those held": 1 - run.fvu_masked, "share held": density}
+    return Finding.shown_in("quality", text).resting_on(sizes | {name: percent(each) for name, each in shares.items()})
 
 
 def _describe_added_steps(run: Run) -> list[Finding]:
@@ -46,21 +50,23 @@ def _describe_added_steps(run: Run) -> list[Finding]:
         f"only those write has no feature: the unexplained variance goes from {fvu[until]:.0%} at step {until} to "
         f"{fvu.iloc[-1]:.0%} at step {fvu.index[-1]}."
     )
-    return [Finding.shown_in("quality", text).leads()]
+    table = fvu.map(percent).reset_index(name="unexplained")
+    return [Finding.shown_in("quality", text).resting_on(table).leads()]
 
 
-def _describe_limits(run: Run) -> list[str]:
-    prior = run.about["prior"]
-    sentences = [
-        f"The prior expects {prior['occupied']:,.0f} features to be held at first, and {prior['dropped']:,.0f} "
+def _describe_limits(run: Run) -> list[Finding]:
+    occupied, dropped = run.about["prior"]["occupied"], run.about["prior"]["dropped"]
+    text = (
+        f"The prior expects {occupied:,.0f} features to be held at first, and {dropped:,.0f} "
         "more with no limit on their number. That mostly reflects the threshold: judge the dictionary's size by "
         "FVU and coverage."
-    ]
-    for kind, groups in run.unidentified.groupby("kind")["features"]:
-        named = "; ".join(", ".join(map(str, group)) for group in groups.head(_GROUPS_NAMED))
-        more = f"; and {len(groups) - _GROUPS_NAMED} more" if len(groups) > _GROUPS_NAMED else ""
-        sentences.append(f"{_UNIDENTIFIED[kind]}: {named}{more}.")
-    return sentences
+    )
+    findings = [Finding.shown_in("quality", text).resting_on({"held at first": occupied, "with no limit": dropped})]
+    for kind, rows in run.unidentified.groupby("kind"):
+        named = "; ".join(", ".join(map(str, group)) for group in rows["features"].head(_GROUPS_NAMED))
+        more = f"; and {len(rows) - _GROUPS_NAMED} more" if len(rows) > _GROUPS_NAMED else ""
+        findings.append(Finding.shown_in("quality", f"{_UNIDENTIFIED[kind]}: {named}{more}.").resting_on(rows))
+    return findings
 
 
 def _describe_turnover(run: Run) -> list[Finding]:
@@ -79,7 +85,9 @@ def _describe_turnover(run: Run) -> list[Finding]:
         f"{(change > 0).sum():,} edges switch on and {(change < 0).sum():,} off, "
         f"most of all in {component}."
     )
-    return [Finding.shown_in("model", text, step=steps[busiest + 1], component=component)]
+    table = pd.DataFrame({"from_step": steps[:-1], "to_step": steps[1:]})
+    table = table.assign(switch_on=(changes > 0).sum((1, 2)), switch_off=(changes < 0).sum((1, 2)))
+    return [Finding.shown_in("model", text, step=steps[busiest + 1]).resting_on(table)]
 
 
 def _describe_domains(run: Run) -> list[Finding]:
@@ -96,5 +104,7 @@ def _describe_domains(run: Run) -> list[Finding]:
         )
         if len(held) > 2 and held.diff().max() > 0:
             sentence += f"; their largest gain, {held.diff().max():,.0f}, comes at step {held.diff().idxmax()}"
-        findings.append(Finding.shown_in("features", sentence + ".", domain=domain))
+        table = pd.DataFrame({"edges": held, "gain": held.diff().astype("Int64")}).reset_index()
+        finding = Finding.shown_in("features", sentence + ".", domain=domain)
+        findings.append(finding.resting_on({"domain": domain, "its_features": counts[domain]}, table))
     return findings

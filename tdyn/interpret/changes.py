@@ -12,6 +12,8 @@ The sums are over components. `drift` is the median feature's Σ d / Σ (s + s�
 that the feature promotes before which it still promotes after.
 """
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
@@ -22,43 +24,76 @@ from tdyn.run_folder.pieces.labels import StoredLabels
 _COMPONENTS_SHARE = 0.8
 """The components that are listed give this share of a feature's Σ d."""
 
+StepPair = tuple[int, int]
 
-def rank_changes(fit: StoredFit, labels: StoredLabels, before: int, after: int) -> pd.DataFrame:
-    """Make a row for each feature that some component holds at either step, with the largest `change` first."""
-    old, new = (fit.arrays["strength"][fit.steps.index(step)].clip(0) for step in (before, after))
-    moved = (old + new - 2 * np.sqrt(old * new) * _cosines(fit, before, after)).clip(0)
-    table = pd.DataFrame({"strength_before": old.sum(0), "strength_after": new.sum(0), "moved": moved.sum(0)})
-    table = table[np.maximum(old, new).max(0) >= fit.settings.threshold]
-    for side, step in ("before", before), ("after", after):
-        promoted = labels.promoted(step)
-        table[f"promotes_{side}"] = pd.Series(
-            [promoted.get(feature, ()) for feature in table.index], table.index, object
-        )
 
-    total, rise = table["strength_after"] + table["strength_before"], table["strength_after"] - table["strength_before"]
-    beyond_drift = table["moved"] - (table["moved"] / total).median() * total
-    promoted_pairs = zip(table["promotes_before"], table["promotes_after"], strict=True)
+def rank_changes(
+    fit: StoredFit, labels: StoredLabels, pairs: Sequence[StepPair], count: int | None = None
+) -> dict[StepPair, pd.DataFrame]:
+    """For each pair of steps, rank the features that some component holds at either, and keep the first `count`."""
+    promoted = {step: labels.promoted(step).to_dict() for step in _steps_in(pairs)}
+    words = labels.labels["label"].to_numpy()
+    return {
+        pair: _rank(fit, pair, moved, promoted, words, count)
+        for pair, moved in zip(pairs, edge_movements(fit, pairs), strict=True)
+    }
+
+
+def edge_movements(fit: StoredFit, pairs: Sequence[StepPair]) -> Float[np.ndarray, "pair component feature"]:
+    """Give each edge's d. A checkpoint's directions are read once, however many pairs it is in."""
+    moved = np.empty((len(pairs), *fit.arrays["strength"].shape[1:]), fit.arrays["strength"].dtype)
+    for component, name in enumerate(fit.layout.names):
+        directions = {step: fit.directions(step, name, masked=False) for step in _steps_in(pairs)}
+        lengths = {step: np.linalg.norm(each, axis=1) for step, each in directions.items()}
+        for index, (before, after) in enumerate(pairs):
+            products = np.einsum("fw,fw->f", directions[before], directions[after])
+            same = (directions[before] == directions[after]).all(1)
+            cosine = np.where(same, 1, products / (lengths[before] * lengths[after]).clip(1e-30))
+            old, new = (fit.arrays["strength"][fit.steps.index(step), component].clip(0) for step in (before, after))
+            moved[index, component] = (old + new - 2 * np.sqrt(old * new) * cosine).clip(0)
+    return moved
+
+
+def _steps_in(pairs: Sequence[StepPair]) -> set[int]:
+    return {step for pair in pairs for step in pair}
+
+
+def _rank(
+    fit: StoredFit,
+    pair: StepPair,
+    moved: Float[np.ndarray, "component feature"],
+    promoted: Mapping[int, Mapping[int, tuple[str, ...]]],
+    words: np.ndarray,
+    count: int | None,
+) -> pd.DataFrame:
+    old, new = (fit.arrays["strength"][fit.steps.index(step)].clip(0) for step in pair)
+    held = np.flatnonzero(np.maximum(old, new).max(0) >= fit.settings.threshold)
+    before, after, distance = (each.sum(0)[held] for each in (old, new, moved))
+    promotes_before, promotes_after = ([promoted[step].get(feature, ()) for feature in held.tolist()] for step in pair)
+
+    drift = np.median(distance / (before + after)) if len(held) else 0
+    promoted_pairs = zip(promotes_before, promotes_after, strict=True)
     kept = np.array([len(set(first) & set(second)) / max(len(first), 1) for first, second in promoted_pairs])
-    table = table.assign(
-        change=(beyond_drift + rise.clip(lower=0)) * (1 - kept / 2),
-        label=labels.labels["label"],
-        components=[_leading(moved[:, feature], fit.layout.names) for feature in table.index],
+    change = (distance - drift * (before + after) + (after - before).clip(0)) * (1 - kept / 2)
+    order = np.argsort(-change, kind="stable")[:count]
+    components = [leading_components(moved[:, feature], fit.layout.names) for feature in held[order]]
+    return pd.DataFrame(
+        {
+            "feature": held[order],
+            "change": change[order],
+            "label": pd.Series(words[held[order]], dtype="str"),
+            "components": pd.Series(components, dtype=object),
+            "promotes_before": pd.Series([promotes_before[index] for index in order], dtype=object),
+            "promotes_after": pd.Series([promotes_after[index] for index in order], dtype=object),
+            "strength_before": before[order],
+            "strength_after": after[order],
+            "moved": distance[order],
+        }
     )
-    columns = ["change", "label", "components", "promotes_before", "promotes_after"]
-    table = table[[*columns, "strength_before", "strength_after", "moved"]].reset_index(names="feature")
-    return table.sort_values("change", ascending=False, kind="stable", ignore_index=True)
 
 
-def _cosines(fit: StoredFit, before: int, after: int) -> Float[np.ndarray, "component feature"]:
-    cosines = []
-    for name in fit.layout.names:
-        old, new = (fit.directions(step, name, masked=False) for step in (before, after))
-        lengths = np.linalg.norm(old, axis=1) * np.linalg.norm(new, axis=1)
-        cosines.append(np.where((old == new).all(1), 1, (old * new).sum(1) / lengths.clip(1e-30)))
-    return np.stack(cosines)
-
-
-def _leading(moved: Float[np.ndarray, " component"], names: list[str]) -> tuple[str, ...]:
+def leading_components(moved: Float[np.ndarray, " component"], names: list[str]) -> tuple[str, ...]:
+    """Name the components that give most of the movement, the largest first."""
     order = np.argsort(-moved, kind="stable")
     enough = np.searchsorted(moved[order].cumsum(), _COMPONENTS_SHARE * moved.sum()) + 1
     return tuple(names[index] for index in order[:enough] if moved[index] > 0)

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from tdyn.files import json_records
-from tdyn.findings import linked_findings
+from tdyn.findings import Finding
 from tdyn.results.run import Run
 from tdyn.run_folder import names
 
@@ -15,7 +15,7 @@ _CHANGES, _ROLES = 10, 3
 """The summary has this many changed features, and this many components for each view."""
 
 
-def summarise(run: Run) -> dict[str, Any]:
+def summarise(run: Run, findings: list[Finding]) -> dict[str, Any]:
     """Gather the main figures of each finished stage, and the findings."""
     summary: dict[str, Any] = {}
     if run.has("fit"):
@@ -56,7 +56,6 @@ def summarise(run: Run) -> dict[str, Any]:
     if run.has("backtest"):
         tables = "scores", "case_scores", "input_gains", "novelty_scores"
         summary |= {name: json_records(getattr(run, name)) for name in tables}
-    findings = linked_findings(run)
     return summary | {
         "findings": [finding.text for finding in findings],
         "evidence": [finding.link for finding in findings],

@@ -6,6 +6,7 @@ from crosscoders import InputError
 from crosscoders.runtime import torch_defaults
 from tdyn.config.schema import WandbConfig
 from tdyn.files import to_json
+from tdyn.findings import linked_findings
 from tdyn.report.page import render_report
 from tdyn.report.summary import summarise
 from tdyn.report.wandb_log import log_run
@@ -43,12 +44,13 @@ def write_up(store: Store, wandb: WandbConfig | None) -> None:
     """The summary is always written. With `wandb`, the report is written and logged too."""
     store_judgements(store)
     run = Run(store.folder)
-    summary = summarise(run)
+    findings = linked_findings(run)
+    summary = summarise(run, findings)
     store.write_own(names.SUMMARY, to_json(summary))
     # A report that is already there must never show other results than the summary.
     if wandb or (store.folder / names.REPORT).exists():
         if run.has("fit"):
-            store.write_own(names.REPORT, render_report(run, summary))
+            store.write_own(names.REPORT, render_report(run, summary, findings))
         elif store.wrote(names.REPORT):
             store.write_own(names.REPORT, None)
     if wandb:

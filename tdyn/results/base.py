@@ -53,6 +53,11 @@ class RunBase:
         return self._store.folder
 
     @property
+    def config(self) -> dict[str, Any]:
+        """These are the config's keys as the stages had them. A folder from 0.4.0 has none."""
+        return self._store.manifest().config
+
+    @property
     def earlier(self) -> list[Self]:
         """These are the folder's superseded analyses, oldest first."""
         return [type(self)(folder) for folder in earlier_folders(self.folder)]

@@ -1,6 +1,8 @@
 """Reading what a run learned: labels, roles, changes, phrases and mechanisms."""
 
+from collections.abc import Sequence
 from functools import cache, cached_property
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,7 @@ from jaxtyping import Integer
 
 from tdyn.causal.circuits.links import as_links
 from tdyn.causal.significance import add_verdicts
-from tdyn.interpret.changes import rank_changes
+from tdyn.interpret.changes import StepPair, edge_movements, leading_components, rank_changes
 from tdyn.interpret.learned_phrases import date_phrases
 from tdyn.results.base import check_known, with_tuples
 from tdyn.results.circuits import CircuitResults
@@ -61,7 +63,13 @@ class InterpretationResults(CircuitResults):
         steps = self.about["steps"]
         before, after = steps[0] if before is None else before, steps[-1] if after is None else after
         check_known("step", [before, after], steps)
-        return rank_changes(self._fit, self._labels, int(before), int(after))
+        (table,) = rank_changes(self._fit, self._labels, [(int(before), int(after))]).values()
+        return table
+
+    def changes_among(self, steps: Sequence[int], count: int | None = None) -> dict[StepPair, pd.DataFrame]:
+        """Give the first `count` rows of `changes` for every pair of these steps, by (before, after)."""
+        check_known("step", steps, self.about["steps"])
+        return rank_changes(self._fit, self._labels, list(combinations(sorted(map(int, steps)), 2)), count)
 
     @cached_property
     def _judged_phrases(self) -> Judgement:
@@ -75,6 +83,19 @@ class InterpretationResults(CircuitResults):
     def phrases(self) -> pd.DataFrame:
         """A row per phrase that has features of its own says whether it was `learned`, and between which steps."""
         return with_tuples(self._judged_phrases["phrases"], "features")
+
+    @cached_property
+    def learned_phrases(self) -> pd.DataFrame:
+        """These are the `phrases` that were learned, with the `components` where their features' writes move most."""
+        learned = self.phrases[self.phrases["learned"]]
+        pairs = list(zip(learned["before"].tolist(), learned["after"].tolist(), strict=True))
+        distinct = sorted(set(pairs))
+        moved = dict(zip(distinct, edge_movements(self._fit, distinct), strict=True))
+        components = [
+            leading_components(moved[pair][:, list(features)].sum(1), self._fit.layout.names)
+            for pair, features in zip(pairs, learned["features"], strict=True)
+        ]
+        return learned.assign(components=pd.Series(components, learned.index, object))
 
     @cached_property
     def mechanisms(self) -> pd.DataFrame:

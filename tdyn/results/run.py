@@ -15,6 +15,7 @@ from crosscoders.presence import to_mask
 from crosscoders.strength import total_fvu
 from tdyn.causal.significance import add_verdicts
 from tdyn.results.base import check_known, with_tuples
+from tdyn.results.derived.description import as_html, as_text
 from tdyn.results.derived.effects import (
     audit_screen,
     component_onsets,
@@ -37,6 +38,12 @@ _ABLATED = ("effects", "feature_effects", "domain_effects")
 
 class Run(InterpretationResults, ForecastResults):
     """The results in a run folder. Asking for one that is not there names the stage that makes it."""
+
+    def __repr__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
     @property
     def layout(self) -> Layout:

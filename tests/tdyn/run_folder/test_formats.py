@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tdyn import InputError, open_run
+from tdyn.findings import linked_findings
 from tdyn.report.summary import summarise
 from tdyn.report.write_up import report_run
 from tests.conftest import ROOT, pipeline
@@ -15,7 +16,7 @@ DATA = ROOT / "tests" / "data"
 
 def test_format_2_opens_whole_and_is_reported(tmp_path):
     run = open_run(shutil.copytree(DATA / "format-2", tmp_path / "run"))
-    then, now = json.loads((run.folder / "summary.json").read_text()), summarise(run)
+    then, now = json.loads((run.folder / "summary.json").read_text()), summarise(run, linked_findings(run))
     assert all(now[key] == pytest.approx(then[key]) for key in ("fvu", "active", "events", "verdicts", "seconds"))
     assert list(run.scores["brier"]) == pytest.approx([row["brier"] for row in then["scores"]])
     assert (run.directions(60, "L0.H1").any(1) == run.mask.sel(step=60, component="L0.H1")).all()

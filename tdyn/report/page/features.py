@@ -14,9 +14,11 @@ from tdyn.config.views import NO_VIEW
 from tdyn.files import json_records
 from tdyn.inputs.probe.domains import domain_features
 from tdyn.inputs.probe.tokenization import context_length
-from tdyn.report.packing import pack_json
+from tdyn.report.page.packing import pack_json, with_bytes_named
+from tdyn.report.page.verdicts import feature_fates, feature_verdicts
 from tdyn.results.run import Run
 from tdyn.run_folder import names
+from tdyn.run_folder.token_latents import TokenLatents
 
 SHARD = 128
 """This many features are packed together. More would compress better, and take longer to open."""
@@ -53,6 +55,9 @@ class FeatureData:
         self._shown = shown
         self._count = run.presence.sizes["feature"]
         self.tasks: list[str] = run.losses["task"].unique().tolist() if run.has("intervene") else []
+        self._code = TokenLatents(with_bytes_named(run.code.table), run.code.values)
+        self._verdicts = feature_verdicts(run)
+        self._fates = feature_fates(run)
         self._context = context_length(run.code.table)
         self._attention = cache(run.attention)
 
@@ -104,27 +109,16 @@ class FeatureData:
     def _heads(self) -> dict[int, str]:
         return self._run.labels["head"].dropna().to_dict() if self._run.has(names.LABELS) else {}
 
-    def _verdicts(self) -> list[str]:
-        """A feature is used if any exact ablation said so, and idle if all its last edges are, on every task."""
-        if not self.tasks:
-            return [""] * self._count
-        last = self._run.effects[self._run.effects["step"] == self._run.losses["step"].max()]
-        idle = (last["verdict"] == "idle").groupby(last["feature"]).all().to_dict()
-        return [
-            "used" if any(row[-1] == "used" for row in rows) else "idle" if idle.get(feature) else "undecided"
-            for feature, rows in enumerate(self._ablations)
-        ]
-
     def index(self) -> dict[str, list[Any]]:
         """Give what the list of features shows, searches and filters by."""
         in_domain = domain_features(self._run.domain_shares)
-        promoted = self._grouped(self._run.promoted, ["token"])
+        promoted = self._grouped(with_bytes_named(self._run.promoted), ["token"])
         return {
-            "tokens": [self._run.code.usual_tokens(feature) for feature in range(self._count)],
+            "tokens": [self._code.usual_tokens(feature) for feature in range(self._count)],
             "promotes": [[token for (token,) in rows] for rows in promoted],
             "domain": [next(iter(in_domain.columns[row]), "") for row in in_domain.to_numpy(bool)],
             "events": [list(dict.fromkeys(row[1] for row in rows)) for rows in self._events],
-            "verdict": self._verdicts(),
+            "verdict": [verdict.word for verdict in self._verdicts],
             "rate": [float(f"{rate:.2g}") for rate in self._run.firing_rate],
         }
 
@@ -138,7 +132,7 @@ class FeatureData:
         return {f"features-{start // SHARD}": self._shard(start, detail) for start in starts}
 
     def _shard(self, start: int, detail: Detail) -> str:
-        from tdyn.plots import STRENGTH_OCTAVES
+        from tdyn.plots.features import STRENGTH_OCTAVES
 
         features = range(start, min(start + SHARD, self._count))
         part = np.s_[self._shown, :, start : features.stop]
@@ -174,6 +168,8 @@ class FeatureData:
             "totals": [len(self._ablations[feature]), len(self._events[feature])],
             "contexts": self._contexts(feature, detail.contexts),
             "label": self._labels.get(feature),
+            "verdict": self._verdicts[feature].reason,
+            "fate": self._fates.get(feature),
         }
 
     def _contexts(self, feature: int, count: int) -> list[Any]:
@@ -181,7 +177,7 @@ class FeatureData:
 
         That of a head's feature ends with the head, how far back it attends from the peak, and the token there.
         """
-        code = self._run.code
+        code = self._code
         peaks, values = code.strongest(feature, _SPARE * count)
         if code.text is None or not len(peaks):
             return []
