@@ -1,7 +1,9 @@
 """The manual's examples run, and its links and keys are right. A page's examples share their names."""
 
 import re
+import runpy
 import shutil
+import tomllib
 
 import pytest
 import yaml
@@ -12,10 +14,13 @@ from typer.main import get_command
 import tdyn
 from tdyn.cli import app
 from tdyn.config.schema import ProbeConfig, SeriesConfig
+from tdyn.report.page.terms import TERMS
 from tests.conftest import ROOT, SMALL
 from tests.tdyn.report.browser import CHROMIUM
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
+"""They need the demo, so `tests/tdyn/toy/test_tutorials.py` runs them."""
 
 
 def examples(page, language):
@@ -51,7 +56,7 @@ def test_python_examples_run(page, workplace, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.stem)
 def test_configs_commands_and_links_are_valid(page):
     for example in examples(page, "yaml"):
         assert tdyn.Config.model_validate({"series": "a", "probe": "b"} | yaml.safe_load(example))
@@ -75,3 +80,20 @@ def test_every_key_is_in_the_manual():
         section = type(field.default) if isinstance(field.default, BaseModel) else sections.get(name)
         for key in [f"{name}.{each}" for each in section.model_fields] if section else [name]:
             assert f"`{key}`" in manual
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    reference = runpy.run_path(str(ROOT / "scripts/api_reference.py"))["reference"]()
+    assert "`Pipeline.steer(step=None, scale=None, add=None, *, mechanisms=None, positions=None)`" in reference
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == reference, "run scripts/api_reference.py"
+
+
+def test_every_term_of_the_report_is_in_the_glossary():
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/glossary.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert {term.lower() for term in TERMS} <= {term for row in rows for term in row.lower().split(", ")}
+
+
+def test_the_version_to_cite_is_this_one():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+    assert yaml.safe_load((ROOT / "CITATION.cff").read_text(encoding="utf-8"))["version"] == version
+    assert f"version = {{{version}}}" in (ROOT / "README.md").read_text(encoding="utf-8")

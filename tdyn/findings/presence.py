@@ -61,7 +61,8 @@ def _describe_limits(run: Run) -> list[Finding]:
         "more with no limit on their number. That mostly reflects the threshold: judge the dictionary's size by "
         "FVU and coverage."
     )
-    findings = [Finding.shown_in("quality", text).resting_on({"held at first": occupied, "with no limit": dropped})]
+    expected = {"held at first": occupied, "more with no limit": dropped}
+    findings = [Finding.shown_in("quality", text).resting_on(expected)]
     for kind, rows in run.unidentified.groupby("kind"):
         named = "; ".join(", ".join(map(str, group)) for group in rows["features"].head(_GROUPS_NAMED))
         more = f"; and {len(rows) - _GROUPS_NAMED} more" if len(rows) > _GROUPS_NAMED else ""

@@ -50,6 +50,7 @@ class RunBase:
 
     @property
     def folder(self) -> Path:
+        """This is where the results lie."""
         return self._store.folder
 
     @property

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import re
 from typing import Any
 
 import pandas as pd
@@ -25,8 +26,8 @@ def pack_json(value: Any) -> str:
     return pack_bytes(legible(text).encode())
 
 
-def legible(text: str) -> str:
-    return text.replace(_NO_CHARACTER, "⟨bytes⟩")
+def legible(text: str, name: str = "⟨bytes⟩") -> str:
+    return re.sub(f"{_NO_CHARACTER}+", name, text)
 
 
 def with_bytes_named(table: pd.DataFrame) -> pd.DataFrame:
@@ -36,7 +37,7 @@ def with_bytes_named(table: pd.DataFrame) -> pd.DataFrame:
     tokens = table["token"].astype("str")
     partial = tokens.str.contains(_NO_CHARACTER, regex=False)
     named = [
-        token.replace(_NO_CHARACTER, f"⟨bytes #{number}⟩", 1).replace(_NO_CHARACTER, "")
+        legible(token, f"⟨bytes #{number}⟩")
         for token, number in zip(tokens[partial], table["token_id"][partial], strict=True)
     ]
     return table.assign(token=tokens.mask(partial, pd.Series(named, table.index[partial], "str"))) if named else table

@@ -31,7 +31,8 @@ def feature_verdicts(run: Run) -> list[Verdict]:
         if use and use.step == last:
             return Verdict("used", f"Used at step {last}: {_cost(use)}.")
         if feature in undecided:
-            now = Verdict("undecided", f"Undecided at step {last}. At most, {_cost(undecided[feature])}.")
+            largest = _cost(undecided[feature])
+            now = Verdict("undecided", f"Undecided at step {last}. Its largest unsettled effect is this: {largest}.")
         elif feature in measured:
             now = Verdict("idle", f"Idle at step {last} in every component that holds it, on {tasks}.")
         else:

@@ -93,7 +93,8 @@ def test_links_that_are_no_longer_sought_are_kept_as_earlier(toy, finished, out)
 def test_a_link_that_another_task_had_before_is_not_said_to_begin(earlier, verb):
     link = {"task": "new", "source": "L0.H0", "target": "L1.H1", "via": "k", "effect": 1.0, "screened": 0.3}
     links = pd.DataFrame([link | {"step": 30}, link | {"task": "old", "step": 10, "effect": earlier}])
-    run = SimpleNamespace(links=links, link_onsets=links[:1].assign(low=0.9, high=1.1, before=10, after=20))
+    links = links.assign(method="exact", low=0.9, high=1.1)
+    run = SimpleNamespace(links=links, link_onsets=links[:1].assign(before=10, after=20), has=lambda _: False)
     (finding,) = describe_links(run)
     assert finding.text.startswith(f"On new, L1.H1 {verb} L0.H0 through its key between steps 10 and 20. Cutting")
 

@@ -75,7 +75,7 @@ def listed(page, count):
 
 def numbers(text):
     """Give each number with the error that its rounding allows. Those in names, quotes and "3 more" do not count."""
-    text = re.sub(r"L\d+\.\w+|cutoff-[\w-]+|(?<!\w)'[^']*'|\d+ (more|others)", "", text)
+    text = re.sub(r"L\d+\.\w+|cutoff-[\w-]+|(?<!\w)'[^']*'|[\d,]+ (more|others)", "", text)
     found = [each.replace(",", "") for each in re.findall(r"-?\d+(?:,\d{3})*(?:\.\d+)?(?:e-\d+)?", text)]
     return [(float(each), 0.5 * 10.0 ** -len(each.partition(".")[2])) for each in found]
 

@@ -1,29 +1,26 @@
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
-from typer.testing import CliRunner
 
 from tdyn import open_run
-from tdyn.cli import app
 from tdyn.findings import findings
 from tdyn.toy.config import COPY_FROM
 from tdyn.toy.language import SKILLS
 
 
-def test_copying_is_learned_and_seen_to_arrive(tmp_path, monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "disabled")
-    result = CliRunner().invoke(app, ["demo", "--out", str(tmp_path)], catch_exceptions=False)
-    assert result.stdout.splitlines()[-1] == f"Report: {tmp_path / 'report.html'}"
+def test_copying_is_learned_and_seen_to_arrive(demo):
+    folder, result = demo
+    assert result.stdout.splitlines()[-1] == f"Report: {folder / 'report.html'}"
 
     def accuracy(step):
         ids = torch.from_numpy(SKILLS["copy"](np.random.default_rng(7), 100, 32))
-        logits = AutoModelForCausalLM.from_pretrained(tmp_path / "series" / f"checkpoint-{step}")(ids).logits
+        logits = AutoModelForCausalLM.from_pretrained(folder / "series" / f"checkpoint-{step}")(ids).logits
         return (logits.argmax(-1)[:, 15:-1] == ids[:, 16:]).float().mean()
 
     assert accuracy(COPY_FROM) < 0.1
     assert accuracy(2000) > 0.95
 
-    run = open_run(tmp_path)
+    run = open_run(folder)
     assert f"- copy joins the training mix after step {COPY_FROM}." in result.stdout
     (finding,) = [line for line in findings(run) if line.startswith("loss:copy")]
     assert COPY_FROM < int(finding.split("fall made by step ")[1].split(".")[0]) < 2000

@@ -2,7 +2,7 @@
 import { steps } from "data";
 import { byId, make, rounded, table } from "dom";
 
-const NODE = { width: 68, height: 36 }, GAP = { x: 92, y: 22 }, MARGIN = 14;
+const NODE = { width: 80, height: 36 }, PITCH = { x: 300, y: 56 }, MARGIN = 8;
 const INPUTS = { q: "query", k: "key", v: "value", mlp: "MLP input" };
 const COLOURS = { q: "#aa4499", k: "#d55e00", v: "#117733", mlp: "#332288" };
 const INK = "#1d2733", FAINT = "#8995a1";
@@ -14,15 +14,19 @@ function shape(tag, attributes, ...children) {
   return element;
 }
 
-// A column has a layer's heads, or its MLP. Every other column is set a little lower, so that long links miss it.
+// A layer's heads stand in a column. Its other components come half a column on, below all heads, out of their links' way.
 function layOut(nodes) {
-  const columns = [...Map.groupBy(nodes, (node) => node.name.replace(/\.H\d+$/, ".H").replace(/MLP.*/, "MLP")).values()];
-  const rows = Math.max(...columns.map((column) => column.length)) + 0.5, pitch = NODE.height + GAP.y;
-  const places = new Map(columns.flatMap((column, across) => column.map((node, down) => [node.name, {
-    x: MARGIN + across * (NODE.width + GAP.x),
-    y: MARGIN + pitch * (down + (rows - 0.5 - column.length + (across % 2)) / 2),
-  }])));
-  return { places, width: 2 * MARGIN + columns.length * (NODE.width + GAP.x) - GAP.x, height: 2 * MARGIN + rows * pitch - GAP.y };
+  const layerOf = ({ name }) => name.split(".")[0], isHead = ({ name }) => name.includes(".H");
+  const layers = [...Map.groupBy(nodes, layerOf).values()], places = new Map();
+  const headRows = Math.max(...layers.map((layer) => layer.filter(isHead).length));
+  const put = (node, across, down) => places.set(node.name, { x: MARGIN + across * PITCH.x, y: MARGIN + down * PITCH.y });
+  layers.forEach((layer, across) => {
+    const heads = layer.filter(isHead);
+    heads.forEach((node, down) => put(node, across, ((down + 0.5) * headRows) / heads.length - 0.5));
+    layer.filter((node) => !isHead(node)).forEach((node, down) => put(node, across + 0.5, headRows + down));
+  });
+  const furthest = (axis) => Math.max(...[...places.values()].map((place) => place[axis])) + MARGIN;
+  return { places, width: furthest("x") + NODE.width, height: furthest("y") + NODE.height };
 }
 
 function drawNode({ name, features, held }, { x, y }, at) {
@@ -34,7 +38,7 @@ function drawNode({ name, features, held }, { x, y }, at) {
 }
 
 function inWords(link, at) {
-  if (link.effect[at] === null) return "not patched at this step";
+  if (link.effect[at] === null) return "not tested at this step";
   const [effect, low, high] = [link.effect, link.low, link.high].map((values) => rounded(values[at], 2));
   return `${effect} (${low} to ${high})${link.confirmed[at] ? "" : ", not confirmed"}`;
 }
@@ -60,7 +64,7 @@ function drawLink(link, links, places, largest, at) {
 
 function explain({ links, sought, leftOut }) {
   const ofLinks = links.length
-    ? "An arrow is a link, as wide as its effect. A dashed one is not confirmed at this step. Move the slider to see them form."
+    ? "An arrow is a link, as wide as its effect. A dashed one was not confirmed, or not tested, at this step. Move the slider to see them form."
     : sought ? "No link of it is confirmed at the last step, which does not show that it has none." : "Links were not sought.";
   const omitted = leftOut ? ` ${leftOut} more of its components are left out.` : "";
   return `A box says how many of the mechanism's features that component holds.${omitted} ${ofLinks}`;

@@ -8,7 +8,8 @@ export function make(tag, properties, ...children) {
   return element;
 }
 
-export const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "⇥");
+const controlPicture = (character) => ({ "\n": "↵", "\t": "⇥" })[character] ?? String.fromCharCode(0x2400 + character.charCodeAt(0));
+export const visible = (text) => text.replace(/[\0-\x1f]/g, controlPicture);
 export const chips = (tokens) => tokens.map((token) => make("span", { className: "token" }, visible(token)));
 export const note = (text) => make("span", { className: "note" }, text);
 export const featureLink = (feature, text = feature) => make("a", { href: `#features?feature=${feature}` }, text);

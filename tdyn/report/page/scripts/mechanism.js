@@ -43,7 +43,7 @@ function fill({ key, mechanism, details, course }) {
   byId("mechanism-facts").replaceChildren(...facts);
   byId("mechanism-features").replaceChildren(...details.map((own, rank) => featureEntry(mechanism.features[rank], own)));
   byId("mechanism-all").href = `#features?among=${key}`;
-  byId("circuit-pane").parentElement.hidden = !course;
+  byId("circuit-pane").hidden = !course;
   if (course) showFigure(byId("mechanism-course"), course, `mechanism-${key}`);
 }
 
