@@ -69,6 +69,7 @@ def render_report(run: Run, summary: dict[str, Any], findings: list[Finding]) ->
         run=run,
         last_ablated=run.losses["step"].max() if data.tasks else None,
         tables={task: _tables_of(run, task) for task in data.tasks},
+        onset_forecast=_onset_table(run) if run.has("forecast") else None,
         plan_models=[column for column in run.outcomes if column.startswith(PLAN_PREFIX)],
     )
 
@@ -131,6 +132,17 @@ def _figures(run: Run, steps: list[int], learned: pd.DataFrame) -> dict[str, Any
     # The page fills these two with the data of whichever feature is chosen.
     of_feature = plots.feature_strength, plots.feature_use
     return figures | {plot.__name__: plot(run, 0).update_xaxes(step_axis(steps)) for plot in of_feature}
+
+
+def _onset_table(run: Run) -> pd.DataFrame:
+    """Each plan's likeliest roles come first, and steps are whole."""
+    onsets = run.onset_forecast
+    onsets = onsets.assign(
+        rank=pd.factorize(onsets["plan"])[0], **onsets[["step", "low", "high"]].astype(float).round()
+    )
+    onsets = onsets.sort_values(["rank", "probability"], ascending=[True, False])
+    table = onsets[["plan", "view", "by", "probability", "step", "low", "high", "components", "domains", "basis"]]
+    return table.rename(columns={"view": "role", "by": "by step", "step": "onset", "domains": "driven by"})
 
 
 def _tables_of(run: Run, task: str) -> dict[str, pd.DataFrame]:

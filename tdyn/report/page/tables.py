@@ -33,7 +33,7 @@ def as_table(frame: pd.DataFrame) -> Table:
     rows = []
     for row in frame.to_dict("records"):
         has_interval = with_interval and pd.notna(row["low"])
-        interval = f"({row['low']:.3g} to {row['high']:.3g})" if has_interval else ""
+        interval = f"({_text(row['low'], 3)} to {_text(row['high'], 3)})" if has_interval else ""
         rows.append([Cell(_words(name, row[name]), interval * (name == with_interval)) for name in columns])
     return Table(headings, rows)
 
@@ -43,11 +43,11 @@ def _words(column: str, value: Any) -> list[tuple[str, str | None]]:
     return [(_text(each), _LINKS[column].format(each) if column in _LINKS else None) for each in values]
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, digits: int = 4) -> str:
     if pd.isna(value):
         return "–"
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, float):
-        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.{digits}g}"
     return str(value)

@@ -1,7 +1,8 @@
 import numpy as np
+import pandas as pd
 import pytest
 
-from tdyn import open_run
+from tdyn import Run
 from tests.tdyn.report.browser import chromium, opened, rendered, visit
 
 
@@ -27,8 +28,14 @@ def page(shared_page):
 
 @pytest.fixture(scope="session")
 def edited(finished, tmp_path_factory):
-    """The toy run and its report, with what it lacks: many births, a head that matters, a merge, and odd tokens."""
-    run = open_run(finished.folder)
+    """The toy run and its report, with what it lacks: births, a used head, a merge, odd tokens and a dated onset."""
+    dated = {"plan": "default", "view": "induction", "by": 2400, "probability": 0.8125, "basis": "pilots"}
+    dated |= {"step": 1234.4, "low": 987.6, "high": 1502.2, "components": ("L1.H1", "L1.H0"), "domains": ("copy",)}
+
+    class WithOnset(Run):
+        onset_forecast = pd.concat([finished.onset_forecast.query("view != 'induction'"), pd.DataFrame([dated])])
+
+    run = WithOnset(finished.folder)
     run.events = run.events.replace({"kind": {"spread": "birth"}})
     run.coverage = run.coverage.replace({"component": {"L1.MLP": "L1.H0"}})
     run.features.loc[9, "merged_into"] = 5

@@ -138,6 +138,18 @@ def test_heads_have_a_panel_of_their_own_with_intervals_and_their_findings_have_
         check_evidence(page, linked_findings(run), about="matters most|birth")
 
 
+def test_forecast_onsets_are_shown_with_their_intervals_and_basis(browser, edited):
+    run, folder = edited
+    with opened(browser, folder) as page:
+        rows = page.locator("#onset-forecast tr:has(td)")
+        expect(rows).to_have_count(len(run.onset_forecast))
+        expect(rows.filter(has_text="induction").locator("td")).to_have_text(
+            ["default", "induction", "2400", "0.8125", "1234 (988 to 1502)", "L1.H1 L1.H0", "copy", "pilots"]
+        )
+        assert "nan" not in page.inner_text("#forecasts").lower().split()
+        check_evidence(page, linked_findings(run), about="role `induction` forms")
+
+
 def test_a_large_run_is_shown_in_less_detail_and_says_that_its_steps_are_uneven(
     browser, finished, tmp_path, monkeypatch
 ):
