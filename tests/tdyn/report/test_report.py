@@ -79,9 +79,9 @@ def test_a_term_is_explained_where_it_first_appears(page):
     seen = set()
     for section in page.locator("section").all():
         seen |= set(section.locator("dt:visible").all_text_contents())
-        # A definition may lean on a later one.
-        text = section.evaluate("section => [...section.querySelectorAll('p, li, th')].map(each => each.innerText)")
-        visible = " ".join(each for each in text if each in section.inner_text())
+        # A definition may lean on a later one, and the probe's own words are no terms.
+        passages = section.locator(":is(p, li, th, caption):not(#list *, #promotes):visible").all_inner_texts()
+        visible = re.sub(r"' \w+'", "", " ".join(passages))
         assert {term for term in TERMS if pattern(term).search(visible)} <= seen
     assert "edge" not in page.inner_text("#headline")
     expect(page.locator("dt:text-is('edge') + dd").last).to_contain_text("no connection between components")
