@@ -18,21 +18,18 @@ _BASES = {
 
 def describe_onset_forecast(run: Run) -> tuple[list[str], list[str]]:
     """Give the sentences on the roles that are expected under the exposure's own plan, and then the others."""
-    expected, others, unknown = [], [], []
-    for view, rows in run.onset_forecast.groupby("view", sort=False):
-        if rows["step"].isna().all() and rows["probability"].max() < _WORTH_TELLING:
-            unknown += [f"`{view}`"] * bool((rows["basis"] == "base rate").all())
-            continue
-        for row in rows.itertuples():
-            is_expected = row.plan == OWN_PLAN and row.probability >= _WORTH_TELLING and row.components
-            (expected if is_expected else others).append((-row.probability * bool(is_expected), _describe(row)))
-    sentences = [[text for _, text in sorted(found, key=lambda pair: pair[0])] for found in (expected, others)]
-    if unknown:
-        sentences[1].append(
+    table = run.onset_forecast
+    by_view = table.groupby("view")
+    told = by_view["step"].transform("count").gt(0) | (by_view["probability"].transform("max") >= _WORTH_TELLING)
+    is_expected = (table["plan"] == OWN_PLAN) & (table["probability"] >= _WORTH_TELLING) & table["step"].notna()
+    expected = table[is_expected].sort_values("probability", ascending=False)
+    others = list(map(_describe, table[told & ~is_expected].itertuples()))
+    if unknown := [f"`{view}`" for view in table["view"][~told & (table["basis"] == "base rate")].unique()]:
+        others.append(
             f"No role {listed(unknown, 'or')} has formed or is growing, and no pilot shows one forming. "
             "One may still come."
         )
-    return sentences[0], sentences[1]
+    return list(map(_describe, expected.itertuples())), others
 
 
 def _describe(row: Any) -> str:

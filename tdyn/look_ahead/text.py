@@ -50,7 +50,6 @@ def interleave(
     parts: Sequence[tuple[Int[Tensor, "_sequence position"], float]], count: int
 ) -> Int[Tensor, "sequence position"]:
     """Take `count` sequences evenly from parts that each have a share. A short part is gone through again."""
-    turns = np.arange(count)
-    due = np.concatenate([(turns + 0.5) / share for _, share in parts])
-    sequences = torch.cat([ids[turns % len(ids)] for ids, _ in parts])
-    return sequences[np.argsort(due, kind="stable")[:count]]
+    due = torch.cat([(torch.arange(count, dtype=torch.float64) + 0.5) / share for _, share in parts])
+    sequences = torch.cat([ids[torch.arange(count) % len(ids)] for ids, _ in parts])
+    return sequences[due.argsort(stable=True)[:count]]

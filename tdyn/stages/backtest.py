@@ -96,8 +96,9 @@ def _backtest_cutoff(
     cutoff = look_back(context, pilots, series_stats[: index + 1], horizons[-1])
     history = cutoff.history
     forecasts = {horizon: _forecast(context, cutoff, index, horizon) for horizon in horizons}
-    assert cutoff.split_half_deviation is not None
-    half, next_plan = cutoff.forecaster.of(on_half(history, cutoff.split_half_deviation)), forecasts[1].plan
+    deviation = cutoff.split_half_deviation
+    assert deviation is not None
+    half, next_plan = cutoff.forecaster.of(on_half(history, deviation)), forecasts[1].plan
     own = TrainingPlan(context.schedule.as_of(index + 1))
     from_half = _with_and_without_weights(half, next_plan, cutoff.look_ahead(own, steps[index + 1], 1))
     from_half |= {"prior": half.prior(next_plan), **half.baselines(next_plan)}
@@ -116,7 +117,7 @@ def _backtest_cutoff(
         table = PredictionTable(
             steps[index], horizon, steps[index + horizon], history.layout.names, history.scored, cutoff.threshold
         )
-        noise = {"change_noise": (outcome.split_half_deviation - cutoff.split_half_deviation[-1]) * cutoff.threshold}
+        noise = {"change_noise": (outcome.split_half_deviation - deviation[-1]) * cutoff.threshold}
         tables["predictions"].append(
             table.edges(history.strength[-1], outcome.strength, by_model | noise).assign(
                 learned=cutoff.forecaster.learned(plan),

@@ -162,9 +162,10 @@ def _feeding(moments: Moments) -> list[int]:
     # What grows only at the onset itself gives no warning of it.
     early = remaining > np.log(_SOON + _GROWTH_SPAN / 2)
     near = formed & (remaining < np.log(_SOON + 2 * _GROWTH_SPAN))
-    growth, near = (
-        values - values.mean(0) for values in (moments.state[early, _OWN_PREDICTORS:].numpy(), 1.0 * near[early])
-    )
+    if not early.any():
+        return []
+    growth = moments.state.numpy()[early, _OWN_PREDICTORS:]
+    growth, near = growth - growth.mean(0), near[early] - near[early].mean()
     correlation = near @ growth / (np.linalg.norm(near) * np.linalg.norm(growth, axis=0) + 1e-9)
     return [int(index) for index in np.argsort(-correlation)[:_FEEDERS] if correlation[index] >= _LEAST_FEEDING]
 

@@ -132,4 +132,4 @@ def _like_places(layout: Layout, analogues: Analogues | None) -> Float[np.ndarra
 
 def _depths(layout: Layout) -> Float[np.ndarray, " component"]:
     layers = np.array([component.layer for component in layout.components])
-    return layers / max(layers.max(), 1)
+    return layers / layers.max().clip(1)

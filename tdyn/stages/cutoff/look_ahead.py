@@ -94,7 +94,7 @@ class LookAheads:
         self._code = code
         self._exposure = context.schedule.as_of(len(series_stats))
         self._before = dict(zip(steps, [0, *steps], strict=False))
-        self._origins = []
+        self._origins: list[int] = []
         for step in reversed(steps[-STEADY_LOOK_AHEADS:]):
             if not step or step not in self._source.steps:
                 break

@@ -99,7 +99,7 @@ def _with_interventions(exposure: Exposure, plan: PlanConfig, source: Activation
     for name in [*plan.freeze, *plan.ablate]:
         if name not in whole:
             raise InputError(f"{name!r} is no head or whole MLP of this run, which has {', '.join(whole) or 'none'}")
-    added = plan.add and AddedText(tuple(read_documents(plan.add.text, source.tokenizer)), plan.add.share)
+    added = AddedText(tuple(read_documents(plan.add.text, source.tokenizer)), plan.add.share) if plan.add else None
     return TrainingPlan(exposure, tuple(sorted(set(plan.freeze))), tuple(sorted(set(plan.ablate))), added)
 
 
