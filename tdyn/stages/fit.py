@@ -92,11 +92,13 @@ def _solve(context: StageContext, series_stats: list[ActivationStats], stored: S
     )
     if fit is None:
         return
-    promoted = None
+    promoted, model = None, None
     if isinstance(source, ModelActivations):
         with source.hooked(len(steps) - 1) as hooked:
             promoted = promoted_tokens(hooked, source.tokenizer, partial(load_directions, folder, steps[-1]))
+            model = f"{hooked.model.config.model_type} with {source.models.parameters:,} parameters"
     about = {
+        "model": model,
         "features_of": config.features_of and str(config.features_of),
         "lent_code": fingerprints.lent_code(context),
         "steps": steps,
