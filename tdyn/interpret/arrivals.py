@@ -58,6 +58,12 @@ class Dictionary:
         coded = int(np.count_nonzero(np.diff(self.values.indptr)))
         return np.bincount(self.values.indices, minlength=self.values.shape[1]) / max(coded, 1)
 
+    def size(
+        self, components: Int[np.ndarray, " edge"] | int, features: Int[np.ndarray, " edge"]
+    ) -> Float[np.ndarray, " step"]:
+        """Give the size of a group of edges, on all the tokens."""
+        return self.strength[:, components, features].clip(0) @ self.rate[features]
+
 
 class Course(NamedTuple):
     """How a size rises from its least in a window to the size at which it settles."""
@@ -173,11 +179,11 @@ class _Search:
         self._dictionary = dictionary
         self._component = component
         self._name = finder.layout.names[component]
-        self._strength = dictionary.strength[:, component].clip(0)
-        steps, error = len(self._strength), dictionary.error[:, component]
+        strength = dictionary.strength[:, component].clip(0)
+        steps, error = len(strength), dictionary.error[:, component]
         self._intervals = min(max(_LEAST_WINDOW, steps // _WINDOWS), steps - 1)
         self._windows = [slice(first, first + self._intervals + 1) for first in range(steps - self._intervals)]
-        rises = [_doublings(self._strength[window], error[window], finder.threshold) for window in self._windows]
+        rises = [_doublings(strength[window], error[window], finder.threshold) for window in self._windows]
         self._gains: Float[np.ndarray, "window feature"] = np.stack(rises) * dictionary.rate
         self._unclaimed = self._gains.copy()
 
@@ -221,7 +227,7 @@ class _Search:
             rises = gains[chosen] > 0
             members = features[rises]
             edges = pd.DataFrame({"component": self._component, "feature": members, "gain": gains[chosen, rises]})
-            sizes = self._strength[:, members] @ self._dictionary.rate[members] / token_share
+            sizes = self._dictionary.size(self._component, members) / token_share
             part = Arrival(view, edges, sizes, self._windows[chosen])
             if part.course.rise >= least:
                 yield replace(part, stands_alone=part.course.rise >= _LEAST_SIZE)

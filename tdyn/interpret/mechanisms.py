@@ -86,7 +86,7 @@ class MechanismTables:
             rows.append(row)
             for component, feature, gain in arrival.edges.sort_values("gain", ascending=False).itertuples(index=False):
                 edges.append((number, self._fit.layout.names[component], feature, gain))
-            sizes += [(number, step, size) for step, size in zip(self._fit.steps, arrival.sizes, strict=True)]
+            sizes += self._size_rows(number, arrival.sizes)
         return {
             "mechanisms": _table(rows, _COLUMNS),
             "edges": _table(edges, {"mechanism": "int64", "component": "str", "feature": "int64", "gain": float}),
@@ -103,11 +103,15 @@ class MechanismTables:
 
     def sizes_of(self, edges: pd.DataFrame, token_shares: pd.Series) -> pd.DataFrame:
         """Tabulate stored mechanisms' sizes at all the fit's steps. Each is over its share of the tokens."""
-        components, features = edges["component"].map(self._fit.layout.names.index).tolist(), edges["feature"].tolist()
-        by_edge = self._dictionary.strength[:, components, features].clip(0) * self._dictionary.rate[features]
-        sizes = pd.DataFrame(by_edge.T, edges["mechanism"], self._fit.steps).groupby(level=0).sum()
-        rows = sizes.div(token_shares, axis=0).stack().items()
-        return _table([(*key, size) for key, size in rows], _SIZES)
+        rows = []
+        for number, own in edges.groupby("mechanism"):
+            components = own["component"].map(self._fit.layout.names.index).to_numpy(int)
+            sizes = self._dictionary.size(components, own["feature"].to_numpy()) / token_shares[number]
+            rows += self._size_rows(number, sizes)
+        return _table(rows, _SIZES)
+
+    def _size_rows(self, number: Any, sizes: Float[np.ndarray, " step"]) -> list[tuple[int, int, float]]:
+        return [(number, step, size) for step, size in zip(self._fit.steps, sizes, strict=True)]
 
     def _describe(self, arrival: Arrival) -> dict[str, Any]:
         course, steps = arrival.course, self._fit.steps
