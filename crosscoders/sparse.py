@@ -114,7 +114,7 @@ def cross_product(first: csr_array, second: csr_array, device: torch.device) -> 
     seconds to multiply by dense rows.
     """
     if device.type == "cpu":
-        return torch.from_numpy((first.astype(float).T @ second.astype(float)).toarray())
+        return torch.from_numpy((first.astype(float, copy=False).T @ second.astype(float, copy=False)).toarray())
     product = torch.zeros(first.shape[1], second.shape[1], dtype=torch.float64, device=device)
     for start in range(0, first.shape[0], _ROWS_AT_ONCE):
         left, right = (code[start : start + _ROWS_AT_ONCE] for code in (first, second))

@@ -6,6 +6,8 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 def reciprocal(values: Shaped[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     """Give 1/x, and 0 where x is not positive, so that what never varies holds nothing."""

@@ -10,19 +10,19 @@ from scipy.sparse.csgraph import maximum_bipartite_matching
 from torch import Tensor
 
 from crosscoders.sparse import cross_product
+from crosscoders.tensors import CPU
 
 SAME_FEATURE = 0.7
 """Two dictionaries have the same feature above this code correlation, where one explains about half of the other."""
 _LEAST_VARIANCE = 1e-4
 """A feature is constant if under this share of its mean square is variance. Rounding would swamp its correlations."""
-_CPU = torch.device("cpu")
 
 
 def code_correlation(
     first: csr_array | Real[np.ndarray, "token feature"], second: csr_array | Real[np.ndarray, "token other_feature"]
 ) -> Float[np.ndarray, "feature other_feature"]:
     """Return the Pearson correlations over tokens. A feature that never varies correlates with nothing."""
-    return _correlation(csr_array(first), csr_array(second), _CPU).numpy()
+    return _correlation(csr_array(first), csr_array(second), CPU).numpy()
 
 
 def _correlation(first: csr_array, second: csr_array, device: torch.device) -> Float[Tensor, "feature other_feature"]:
@@ -51,7 +51,7 @@ class Matches(NamedTuple):
     """These features keep a match when no two may share one, in a matching that pairs as many as can be."""
 
 
-def match_features(first: csr_array, second: csr_array, device: torch.device = _CPU) -> Matches:
+def match_features(first: csr_array, second: csr_array, device: torch.device = CPU) -> Matches:
     """Match each feature of the first [token, feature] code to the one of the second that it correlates with most."""
     correlation = _correlation(first, second, device)
     best, nearest = (part.cpu().numpy() for part in correlation.max(1))

@@ -5,11 +5,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float, Int
 from scipy.linalg import solve
 from scipy.sparse import csr_array, hstack
 
 from crosscoders.lineage import STEPS_APART
+from crosscoders.sparse import cross_product
+from crosscoders.tensors import CPU
 from tdyn.config.views import NO_VIEW
 from tdyn.interpret.arrivals import Arrival, Dictionary
 from tdyn.interpret.views import listed
@@ -64,12 +67,15 @@ _SIZES = {"mechanism": "int64", "step": "int64", "size": float}
 
 
 class MechanismTables:
-    """It makes the tables of one fit's arrivals. `events` are its lineage's."""
+    """It makes the tables of one fit's arrivals. `events` are its lineage's. The `device` compares codes."""
 
-    def __init__(self, fit: StoredFit, dictionary: Dictionary, events: pd.DataFrame) -> None:
+    def __init__(
+        self, fit: StoredFit, dictionary: Dictionary, events: pd.DataFrame, device: torch.device = CPU
+    ) -> None:
         self._fit = fit
         self._dictionary = dictionary
         self._events = events
+        self._device = device
 
     def tabulate(
         self, arrivals: Sequence[Arrival], second: tuple[csr_array, Sequence[Arrival]] | None, first_number: int = 0
@@ -81,7 +87,7 @@ class MechanismTables:
             row = {"mechanism": number} | self._describe(arrival) | self._origin(arrival)
             if second:
                 values, others = second
-                row["span"] = best_span(self._fit, Group.of(arrival), values, list(map(Group.of, others)))
+                row["span"] = best_span(self._fit, Group.of(arrival), values, list(map(Group.of, others)), self._device)
                 row["recurs"] = row["span"] >= MOST
             rows.append(row)
             for component, feature, gain in arrival.edges.sort_values("gain", ascending=False).itertuples(index=False):
@@ -159,7 +165,9 @@ class Group(NamedTuple):
         return cls(arrival.edges, arrival.course.onset, arrival.course.end)
 
 
-def best_span(fit: StoredFit, group: Group, values: csr_array, others: Sequence[Group]) -> float:
+def best_span(
+    fit: StoredFit, group: Group, values: csr_array, others: Sequence[Group], device: torch.device = CPU
+) -> float:
     """Give the most of a group's write that the features span of one other group, in its components and steps.
 
     `values` is the others' code of the fit's tokens.
@@ -175,7 +183,7 @@ def best_span(fit: StoredFit, group: Group, values: csr_array, others: Sequence[
         return 0.0
     features = group.edges["feature"].unique()
     own, decoders = fit.code.token_latents.values[:, features], _decoders(fit, group, features)
-    return max(share_spanned(own, decoders, values[:, other.edges["feature"].unique()]) for other in alike)
+    return max(share_spanned(own, decoders, values[:, other.edges["feature"].unique()], device) for other in alike)
 
 
 def _decoders(fit: StoredFit, group: Group, features: Int[np.ndarray, " member"]) -> Float[np.ndarray, "member width"]:
@@ -188,11 +196,13 @@ def _decoders(fit: StoredFit, group: Group, features: Int[np.ndarray, " member"]
     return np.hstack(blocks)
 
 
-def share_spanned(code: csr_array, decoders: Float[np.ndarray, "feature width"], other: csr_array) -> float:
+def share_spanned(
+    code: csr_array, decoders: Float[np.ndarray, "feature width"], other: csr_array, device: torch.device = CPU
+) -> float:
     """Give the share of the variance of the write, `code` @ `decoders`, that is a linear function of the other code."""
     both = hstack([code, other], format="csr", dtype=float)
     mean = both.mean(axis=0)
-    covariance = (both.T @ both).toarray() / both.shape[0] - np.outer(mean, mean)
+    covariance = cross_product(both, both, device).cpu().numpy() / both.shape[0] - np.outer(mean, mean)
     own, theirs = slice(code.shape[1]), slice(code.shape[1], None)
     among_theirs, cross = covariance[theirs, theirs], covariance[theirs, own] @ decoders
     weights = solve(among_theirs + np.diag(_RIDGE * among_theirs.diagonal() + 1e-30), cross, assume_a="pos")

@@ -48,7 +48,8 @@ def _name(context: StageContext, piece: Piece) -> None:
         if second := load_second_fit(store.folder / names.LINEAGE):
             second_labels = label_code(second.values, second.strength[-1], fit, context.views, labels.attention())
             again = second.values, finder.find(Dictionary(*second, second_labels, _domains(fit, second.values)))
-        maker = MechanismTables(fit, first, load_table(store.folder / names.LINEAGE, "events"))
+        events = load_table(store.folder / names.LINEAGE, "events")
+        maker = MechanismTables(fit, first, events, context.source.workspace.device)
         if extends:
             old = {name: load_table(store.folder / piece.name, name) for name in ("mechanisms", "edges", "sizes")}
             shares = old["mechanisms"].set_index("mechanism")["domain"].map(finder.domain_sizes).astype(float).fillna(1)
