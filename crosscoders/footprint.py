@@ -17,6 +17,7 @@ from crosscoders.data.folds import FOLDS
 from crosscoders.data.source import Source
 from crosscoders.runtime.workspace import Workspace
 from crosscoders.settings import Settings
+from crosscoders.sparse import ROWS_AT_ONCE
 
 SAMPLE_PER_RANK = 32
 """This many tokens are sampled for each direction of the sketch. More would steady them, and take more memory."""
@@ -173,7 +174,9 @@ class Footprint:
         readability = 8 * self.width * (self.token_types + block)
         regressing = 4 * block * (2 * self.token_types + 2 * block + 6 * self.features)
         passing = max(self._beside_sums, regressing, 3 * self._decoders + 3 * self._square)
-        preparing = (codes - 1) * self._meter(QUARTERS) + self._inverting(QUARTERS)
+        nesting = 4 * self._square + 4 * min(ROWS_AT_ONCE, self.tokens) * (self.features + 16 * int(self.active))
+        preparing = (codes - 1) * self._meter(QUARTERS)
+        preparing += max(self._inverting(QUARTERS), self._meter(QUARTERS) + nesting)
         return max(preparing, codes * each + readability + passing)
 
     @property

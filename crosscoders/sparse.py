@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag
 
 _STRIP = 64
 """Columns that a CPU takes at once. For a span of 4,096 tokens that is 1 MB, which stays in a core's cache."""
-_ROWS_AT_ONCE = 8192
+ROWS_AT_ONCE = 8192
 """A GPU makes this many rows of a code dense at once: 0.5 GB at 16,384 features. Fewer would add up more products."""
 
 
@@ -116,8 +116,8 @@ def cross_product(first: csr_array, second: csr_array, device: torch.device) -> 
     if device.type == "cpu":
         return torch.from_numpy((first.astype(float, copy=False).T @ second.astype(float, copy=False)).toarray())
     product = torch.zeros(first.shape[1], second.shape[1], dtype=torch.float64, device=device)
-    for start in range(0, first.shape[0], _ROWS_AT_ONCE):
-        left, right = (code[start : start + _ROWS_AT_ONCE] for code in (first, second))
+    for start in range(0, first.shape[0], ROWS_AT_ONCE):
+        left, right = (code[start : start + ROWS_AT_ONCE] for code in (first, second))
         by_token, values = entries_of(left, device)
         by_feature, order = by_token.transposed(first.shape[1])
         pattern, right_values = entries_of(right, device)

@@ -41,8 +41,10 @@ from tdyn.run_folder.store import Store
 from tdyn.run_folder.token_latents import TokenLatents
 from tdyn.stages import fingerprints
 from tdyn.stages.backtest import LEAST_CHECKPOINTS, backtest_series, choose_cutoffs
-from tdyn.stages.check import JobOverview, check_series, overview, refuse_full_disk
+from tdyn.stages.check import check_series
 from tdyn.stages.context import StageContext
+from tdyn.stages.cost.overview import JobOverview, overview, refuse_full_disk
+from tdyn.stages.cost.work import Wanted
 from tdyn.stages.cutoff.pilots import Pilot
 from tdyn.stages.cutoff.request import ForecastRequest
 from tdyn.stages.cutoff.stored_outcomes import unscored_steps
@@ -80,7 +82,6 @@ class Pipeline:
         self._exposure = read_given_exposure(self.config.exposure) if self.config.exposure else None
         self._cache = Cache(self._store.folder / names.CACHE, self.config.budget.disk * GB)
         self._catalog = Catalog(self._group)
-        self._introduced = False
 
     @cached_property
     def source(self) -> Activations:
@@ -152,22 +153,16 @@ class Pipeline:
             self._group.wait()
 
     @contextmanager
-    def _stage(self, count: int | None = None, publish: bool = False) -> Iterator[StageContext]:
-        """Only the first `count` checkpoints are looked at beforehand."""
-        context = self._context()
-        with self._catalog.leader_first():
-            self.source.describe(range(0 if self._introduced else count or len(self.source.steps)))
-        job = None if self._introduced else overview(context, count or len(self.source.steps))
-        if job:
-            self._cache.reserved = (job.disk_gb["results"] + job.disk_gb["temporary"]) * GB
+    def _stage(self, wanted: Wanted, publish: bool = False) -> Iterator[StageContext]:
+        job = overview(context := self._context(), wanted)
+        self._cache.reserved = job.needed_disk
         if self._group.broadcast(self.source.steps) != self.source.steps:
             raise InputError("the series changed while the processes were listing it: run the command again")
         with self._locked():
-            if job and self._group.is_leader:
+            if self._group.is_leader:
                 refuse_full_disk(job, self._store)
-            if job and self._speaks:
+            if job.seconds and self._speaks:
                 console.print(job.about, job.cost, sep="\n")
-            self._introduced = True
             # What an older or interrupted tdyn measured is judged first, so that it is whole if it is superseded.
             context.on_leader(lambda _: store_judgements(self._store))
             yield context
@@ -179,10 +174,7 @@ class Pipeline:
     @torch_defaults()
     def check(self) -> JobOverview:
         """Open every checkpoint, and refuse whatever `run` would. It downloads a series on the hub."""
-        self._plan_run()
-        with self._catalog.leader_first():
-            self.source.describe(range(len(self.source.steps)))
-        job = overview(self._context(), len(self.source.steps))
+        job = overview(self._context(), self._plan_run())
         if self._speaks:
             print(job, flush=True)
         with self._locked():
@@ -193,21 +185,21 @@ class Pipeline:
     @torch_defaults()
     def extract(self) -> Run:
         """Run each checkpoint on the probe."""
-        with self._stage() as context:
+        with self._stage(Wanted()) as context:
             extract_series(context)
         return self._open()
 
     @torch_defaults()
     def fit(self) -> Run:
         """Fit the masked dictionary, label its features, and measure each component's roles."""
-        with self._stage() as context:
+        with self._stage(Wanted(fit=True)) as context:
             fit_series(context)
         return self._open()
 
     @torch_defaults()
     def lineage(self) -> Run:
         """Name each feature's births, splits and other events, and the mechanisms that they make up."""
-        with self._stage() as context:
+        with self._stage(Wanted(fit=True, lineage=True)) as context:
             fit_series(context)
             trace_series(context)
         return self._open()
@@ -216,7 +208,7 @@ class Pipeline:
     def intervene(self) -> Run:
         """Screen every present edge and every link, and ablate the leading ones, for each task and checkpoint."""
         sampled = self._coefficient_tasks
-        with self._stage() as context:
+        with self._stage(Wanted(fit=True, tasks=self._tasks, sampled=sampled)) as context:
             if not self._tasks:
                 raise InputError("`tasks` is empty, so there is nothing to intervene on")
             fit_series(context)
@@ -229,7 +221,7 @@ class Pipeline:
     def forecast(self) -> Run:
         """Store a forecast, and score the earlier ones whose checkpoints have arrived."""
         pilots, request = self._pilots, self._request
-        with self._stage(request.count) as context:
+        with self._stage(Wanted(pilots=pilots, request=request)) as context:
             if self._group.broadcast(continued_history(context)):
                 fit_series(context)
             forecast_series(context, pilots, request, self._outcome_source())
@@ -239,7 +231,7 @@ class Pipeline:
     def backtest(self) -> Run:
         """Score forecasts from every cutoff, at each horizon and early to late."""
         pilots, cutoffs = self._pilots, choose_cutoffs(self.source.steps, self.config.backtest.start, few=None)
-        with self._stage() as context:
+        with self._stage(Wanted(fit=True, pilots=pilots, cutoffs=cutoffs)) as context:
             fit_series(context)
             backtest_series(context, pilots, cutoffs)
         return self._open()
@@ -257,22 +249,26 @@ class Pipeline:
         self._group.wait()
         return self._open()
 
-    def _plan_run(self) -> tuple[list[Task], list[Pilot], ForecastRequest | None, list[int]]:
+    def _plan_run(self) -> Wanted:
         """Read the tasks, pilots, forecast and cutoffs of a run, so that bad input fails before the long stages."""
         steps, wanted = self.source.steps, self.config.forecast
         self._schedule.as_of(len(steps))
-        tasks, _ = self._tasks if self.config.series else [], self._coefficient_tasks
+        tasks, sampled = self._tasks if self.config.series else [], self._coefficient_tasks
         context, asked = self._context(), wanted.until is not None or wanted.steps or wanted.plans
         has_past = (continued_history(context) or steps)[1:]
         request = self._request if (asked or has_past) and not past_is_gone(context) else None
         few = wanted.cutoffs if len(steps) >= LEAST_CHECKPOINTS else 0
-        return tasks, self._pilots, request, choose_cutoffs(steps, self.config.backtest.start, few) if few else []
+        pilots, cutoffs = self._pilots, choose_cutoffs(steps, self.config.backtest.start, few) if few else []
+        return Wanted(
+            fit=True, lineage=True, tasks=tasks, sampled=sampled, pilots=pilots, request=request, cutoffs=cutoffs
+        )
 
     @torch_defaults()
     def run(self) -> Run:
         """Do every stage that the input allows, with a backtest of a few cutoffs."""
-        tasks, pilots, request, cutoffs = self._plan_run()
-        with self._stage(publish=True) as context:
+        wanted = self._plan_run()
+        tasks, pilots, request, cutoffs = wanted.tasks, wanted.pilots, wanted.request, wanted.cutoffs
+        with self._stage(wanted, publish=True) as context:
             fit_series(context)
             trace_series(context)  # before the long stage, during which a training job may delete a checkpoint
             if tasks:

@@ -66,7 +66,8 @@ def _in_proportion(monkeypatch):
         monkeypatch.setattr(f"crosscoders.{module}.WIDEST_BLOCK", BLOCK)
     for module in "footprint", "dictionary.encoder":
         monkeypatch.setattr(f"crosscoders.{module}.ENCODED_AT_ONCE", 256)
-    monkeypatch.setattr("crosscoders.sparse._ROWS_AT_ONCE", SPAN)
+    for module in "footprint", "sparse":
+        monkeypatch.setattr(f"crosscoders.{module}.ROWS_AT_ONCE", SPAN)
     monkeypatch.setattr(Settings, "batch", 256)
 
 

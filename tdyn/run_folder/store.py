@@ -85,10 +85,8 @@ class Store:
         command = names.MADE_BY.get(stage, stage)
         return MissingResult(f"the {stage} result in {self.folder} {state}: run `tdyn {command}`{elsewhere}")
 
-    def used_bytes(self) -> int:
-        """Add up the cache, which gives way to results, and the stored arrays, which may not need writing again."""
-        folders = (self.folder / name for name in (names.CACHE, names.CODE, names.FIT, "forecast"))
-        return sum(path.stat().st_size for folder in folders for path in folder.rglob("*.safetensors"))
+    def cached_bytes(self) -> int:
+        return sum(path.stat().st_size for path in (self.folder / names.CACHE).rglob("*.safetensors"))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
