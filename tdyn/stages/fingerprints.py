@@ -168,8 +168,9 @@ def _plan(plan: TrainingPlan, cutoff: int, steps: Iterable[int]) -> list[Any]:
 
 def _foresight(context: StageContext, indices: Iterable[int]) -> Inputs:
     """Look-aheads from these checkpoints, and roles, rest on this besides the activations."""
-    passes = context.config.look_ahead.passes
-    files = filter(None, (optimizer_file(context.source.checkpoints[index]) for index in indices))
+    passes, source = context.config.look_ahead.passes, context.source
+    with_weights = indices if isinstance(source, ModelActivations) else ()
+    files = filter(None, (optimizer_file(source.checkpoints[index]) for index in with_weights))
     # The weights' fingerprint already tells one run's state from another's, and the files are large.
     states = [(path.parent.name, path.stat().st_size) for path in files]
     trained = [passes, _documents(context.training_documents), states] if passes else None
