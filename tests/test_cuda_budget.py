@@ -23,6 +23,7 @@ from crosscoders.lineage import trace_codes
 from crosscoders.runtime import GB
 from crosscoders.strength import StrengthMeter
 from crosscoders.tensors import cut_spans
+from tdyn.interpret.mechanisms import share_spanned
 from tests.conftest import CPU
 from tests.device_use import DeviceUse
 
@@ -152,3 +153,5 @@ def test_codes_are_matched_on_the_device_as_on_the_cpu(job):
     assert use.peak > 8 * FEATURES**2
     for ours, theirs in zip(matches, match_features(first, second, CPU.device), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    own, decoders = first[:, :8], np.eye(8)
+    assert share_spanned(own, decoders, second, CUDA) == pytest.approx(share_spanned(own, decoders, second), abs=1e-4)
