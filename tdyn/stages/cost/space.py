@@ -44,7 +44,7 @@ class Space:
         footprint, work = self._footprint, self._work
         forecasts = work.forecast or bool(work.cutoffs)
         measures = work.solved or work.outcomes or forecasts
-        working = max(
+        working: float = max(
             footprint.reading,
             footprint.learning * self._learns,
             footprint.measuring * bool(measures),
