@@ -258,7 +258,7 @@ def random_signs(
     """Draw a row of ±1 for each place. It does not depend on the other places, so the size of a batch changes none."""
     generator = torch.Generator().manual_seed(seed)
     count = min(max(_SIGNS_DRAWN // width, _LEAST_PATTERNS), _MOST_PATTERNS)
-    patterns = torch.randint(2, (count, width), generator=generator, dtype=torch.float32).mul_(2).sub_(1)
+    patterns = torch.randint(2, (count, width), generator=generator, dtype=torch.int8)
     choices = torch.randint(2 * count, (int(places.max()) + 1,), generator=generator)[places]
-    patterns = patterns.to(device)
+    patterns = patterns.to(device).float().mul_(2).sub_(1)
     return torch.cat([patterns, -patterns]).index_select(0, choices.to(device))
