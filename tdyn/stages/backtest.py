@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float
 
 from crosscoders import InputError
@@ -81,7 +82,7 @@ def backtest_series(context: StageContext, pilots: Sequence[Pilot], cutoffs: Seq
     for index in context.source.workspace.progress(context.group.share(missing), "Backtesting"):
         with store.writing(pieces[index]) as folder:
             tables, code = _backtest_cutoff(context, pilots, series_stats, index)
-            save_tables(folder, _with_matches(tables, code, full_code.latents))
+            save_tables(folder, _with_matches(tables, code, full_code.latents, context.source.workspace.device))
     context.publish("backtest", [*finished, *(pieces[index].name for index in cutoffs)])
 
 
@@ -146,9 +147,11 @@ def _forecast(context: StageContext, cutoff: Cutoff, index: int, horizon: int) -
     return _Forecast(plan, by_model, forecaster.novelty(plan))
 
 
-def _with_matches(tables: dict[str, pd.DataFrame], code: Latents, full_code: Latents) -> dict[str, pd.DataFrame]:
+def _with_matches(
+    tables: dict[str, pd.DataFrame], code: Latents, full_code: Latents, device: torch.device
+) -> dict[str, pd.DataFrame]:
     """Name each of a cutoff's features by its match in the full fit, so that cutoffs can be resampled together."""
-    matched = match_features(code.values, full_code.values).feature
+    matched = match_features(code.values, full_code.values, device).feature
     match = pd.Series(matched, dtype="Int64").where(matched >= 0).array
     return tables | {
         name: tables[name].assign(match=match[tables[name]["feature"].to_numpy()])

@@ -90,8 +90,9 @@ class OnsetForecaster:
         last_step: int,
         held: Collection[str],
     ) -> OnsetForecast:
-        # Each pilot in which the role never formed lowers the base rate.
-        chance, basis, drive = base_rate(run, steps) / (1 + len(self._teachers.with_view(view))), "base rate", None
+        # Each pilot leaves less to the base rate.
+        least = base_rate(run, steps) / (1 + len(self._teachers.with_view(view)))
+        chance, basis, drive = least, "base rate", None
         if growth := fastest_growth(run, view):
             chance, basis, drive = extrapolate(run, steps, *growth), "extrapolation", growth[0]
         dated, shown_on = chance * bool(growth), drive
@@ -107,7 +108,8 @@ class OnsetForecaster:
             run.history.layout, analogues
         )
         components = tuple(names[index] for index in np.argsort(-claims, kind="stable") if free[index])
-        probability = float(np.interp(last_step, steps, chance)) * bool(components)
+        # Other text may bring the role about too, in a way that neither its growth nor the pilots show.
+        probability = float(np.interp(last_step, steps, np.maximum(chance, least))) * bool(components)
         if dated[-1] < _LEAST_CHANCE_TO_DATE or not components:
             return OnsetForecast(view, probability, np.nan, np.nan, np.nan, (), basis, tuple(drive or ()))
         step, low, high = (_first_reaching(steps, dated, quantile * dated[-1]) for quantile in _QUANTILES)
