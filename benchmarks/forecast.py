@@ -79,6 +79,7 @@ def skill(folder: Path, start: int = 0) -> None:
 @app.command()
 def branches(out: Annotated[Path, typer.Option()], seed: int = 10) -> None:
     """Each forecast is stored while only the trunk exists, and scored once a branch's checkpoint is added."""
+    out = out.resolve()  # a config's paths start from its own folder
     head = f"L{seed % 2}.H0"
     changes = {name: {"mix": {0: TRUNK, BRANCH_AT: mix}} for name, mix in BRANCHES.items()}
     changes |= {"freezes": {"freeze": {BRANCH_AT: [head]}}, "retrained": {"reshuffle": {BRANCH_AT: seed}}}
