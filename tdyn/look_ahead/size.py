@@ -11,7 +11,7 @@ _LEAST_STEPS, _MOST_STEPS = 8, 256
 """Fewer steps would show only Adam's start. Past the most, the batches grow instead."""
 _TRAINING_COST = 3
 """A training step costs as much as this many forward passes, each with the LM head."""
-_BYTES_PER_PARAMETER = 20
+BYTES_PER_PARAMETER = 20
 """The weights, their gradient, Adam's two moments and the running average are all in fp32."""
 _RATE_GAIN = 1.5
 """Adam's noise stays the same if the rate follows the root of the batch size. Averaging allows this much more."""
@@ -56,7 +56,7 @@ class LookAheadSize:
 
         It raises InputError, with the reason, if that or the memory is too little.
         """
-        if (needed := _BYTES_PER_PARAMETER * model.parameters) > memory:
+        if (needed := BYTES_PER_PARAMETER * model.parameters) > memory:
             raise InputError(f"training needs {needed / GB:.3g} GB, and budget.memory is {memory / GB:.3g}")
         per_token = _TRAINING_COST * (model.body_operations + model.head_operations)
         tokens = passes * probe_tokens * model.body_operations / per_token

@@ -23,6 +23,7 @@ from tdyn.forecast.look_ahead import STEADY_LOOK_AHEADS
 from tdyn.inputs.probe.conversion import Document
 from tdyn.inputs.series.checkpoints import Checkpoint
 from tdyn.look_ahead.optimizer_state import optimizer_file
+from tdyn.look_ahead.size import BYTES_PER_PARAMETER
 from tdyn.model.activations import Activations, ModelActivations
 from tdyn.run_folder import names
 from tdyn.run_folder.manifest import records_in
@@ -169,11 +170,13 @@ def _plan(plan: TrainingPlan, cutoff: int, steps: Iterable[int]) -> list[Any]:
 def _foresight(context: StageContext, indices: Iterable[int]) -> Inputs:
     """Look-aheads from these checkpoints, and roles, rest on this besides the activations."""
     passes, source = context.config.look_ahead.passes, context.source
-    with_weights = indices if isinstance(source, ModelActivations) else ()
-    files = filter(None, (optimizer_file(source.checkpoints[index]) for index in with_weights))
-    # The weights' fingerprint already tells one run's state from another's, and the files are large.
-    states = [(path.parent.name, path.stat().st_size) for path in files]
-    trained = [passes, _documents(context.training_documents), states] if passes else None
+    trained = None
+    if passes and isinstance(source, ModelActivations):
+        files = filter(None, (optimizer_file(source.checkpoints[index]) for index in indices))
+        # The weights' fingerprint already tells one run's state from another's, and the files are large.
+        states = [(path.parent.name, path.stat().st_size) for path in files]
+        fits = BYTES_PER_PARAMETER * source.models.parameters <= source.workspace.budget
+        trained = [passes, fits, _documents(context.training_documents), states]
     return {"look-ahead": digest(trained), "views": digest(context.views.identity)}
 
 

@@ -4,6 +4,7 @@ import math
 
 from crosscoders.footprint import Footprint
 from crosscoders.runtime import GB
+from tdyn.look_ahead.size import BYTES_PER_PARAMETER
 from tdyn.model.activations import ModelActivations
 from tdyn.model.series import ModelSeries
 from tdyn.stages.context import StageContext
@@ -15,8 +16,6 @@ _USUAL_DENSITY = 0.4
 """The reference runs have 0.36 and 0.38."""
 _BYTES_PER_EFFECT, _BYTES_PER_PREDICTION = 15, 60
 """Parquet takes this much for an edge of one task at one checkpoint, and for an edge at one cutoff and horizon."""
-_TRAINING_BYTES = 20
-"""A look-ahead holds this much for each parameter."""
 _GRAPH_BYTES = 40
 """A double backward pass holds about this much of a token for each row of the layers' weights."""
 _BATCH_ARRAYS = 16
@@ -52,7 +51,7 @@ class Space:
         )
         if not self._models:
             return working
-        training = _TRAINING_BYTES * self._models.parameters
+        training = BYTES_PER_PARAMETER * self._models.parameters
         if forecasts and self._context.config.look_ahead.passes and training <= footprint.workspace.budget:
             working = max(working, footprint.measuring + training)
         if work.ablated or work.linked or work.sampled:
