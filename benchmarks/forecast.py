@@ -111,7 +111,7 @@ def branches(out: Annotated[Path, typer.Option()], seed: int = 10) -> None:
 def by_retraining(own: pd.DataFrame, other: pd.DataFrame, threshold: float) -> np.ndarray:
     """Forecast from the cutoff and a whole retraining on other batches. It is calibrated on the very outcomes."""
     levels = level_of(np.c_[own["strength"], other["later_strength"]] / threshold)
-    return LogisticRegression(C=1e3).fit(levels, own["outcome"]).predict_proba(levels)[:, 1]
+    return LogisticRegression().fit(levels, own["outcome"]).predict_proba(levels)[:, 1]
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ class LookAhead:
     ablated: Bool[np.ndarray, " component"]
     intervenes: bool
     """The plan freezes, ablates or adds text, of which the history can say nothing."""
+    only_freezes: bool = False
+    """It trains on as before, but for what it freezes."""
 
 
 class Rehearsal(NamedTuple):
@@ -66,7 +68,7 @@ def foresee(
 ) -> Foresight:
     """`weight` picks the edges near the threshold. `amount`, from 0 to 1, says how much of an interval is planned."""
     steady = look_ahead.steady
-    foresight = Foresight()
+    foresight, weights = Foresight(), _USUAL_WEIGHTS
     if rehearsal and len(steady) > 1:
         controlled = steady if len(steady) == STEADY_LOOK_AHEADS else np.concatenate([0 * steady[:1], steady])
         weights, left = _rehearse(controlled[:2][::-1], rehearsal)
@@ -81,6 +83,11 @@ def foresee(
     # A component that the plan slows, as by freezing it, keeps that much less of its usual movement.
     pace = np.minimum((size(look_ahead.planned) + 1e-6) / (size(steady[-1]) + 1e-6), 1)
     shock = (look_ahead.planned - pace * steady[-1]) * ~look_ahead.ablated[:, None]
+    if look_ahead.only_freezes:
+        # No new pull acts on the weights, so this look-ahead is worth what a steady one is.
+        return foresight._replace(
+            shift=pace * foresight.shift + amount * weights[0] * shock, base=pace**2 * foresight.base
+        )
     brevity = 1 - look_ahead.coverage**0.5
     gain = np.clip(_SHOCK_SIZE / (size(shock).mean() + 1e-9), *_SHOCK_WEIGHTS) ** brevity
     shock = shock * gain * (1 if look_ahead.ablated.any() else amount)

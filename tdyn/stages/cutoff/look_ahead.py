@@ -117,13 +117,14 @@ class LookAheads:
         mix, usual = plan.exposure.mix_between(self._source.steps[cutoff], step), self._mix_before(cutoff)
         moved = sum(abs(mix.get(name, 0) - usual.get(name, 0)) for name in sorted(mix | usual)) / 2
         planned = None
-        if plan.intervenes or moved >= CONSTANTS.least_mix_change:
-            mix = {name: round(share, 3) for name, share in mix.items()}
+        same_text = moved < CONSTANTS.least_mix_change and not plan.added
+        if plan.intervenes or not same_text:
+            mix = usual if same_text else {name: round(share, 3) for name, share in mix.items()}
             if (key := (tuple(mix.items()), plan.frozen, plan.ablated, plan.added)) not in self._planned:
                 self._planned[key] = self._change(cutoff, mix, plan)
             planned = self._planned[key]
         ablated = np.isin(self._source.layout.names, plan.ablated)
-        return LookAhead(steady, planned, self.size.coverage, ablated, plan.intervenes)
+        return LookAhead(steady, planned, self.size.coverage, ablated, plan.intervenes, same_text and not plan.ablated)
 
     @cached_property
     def _steady(self) -> Float[np.ndarray, "origin component feature"]:

@@ -68,3 +68,10 @@ def test_last_strength_is_corrected_for_a_code_that_has_seen_the_history_as_the_
     )
     assert of_baseline.mean() == pytest.approx(of_default.mean(), rel=0.3)
     assert of_default.mean() > 0.002
+
+
+def test_what_freezing_does_to_other_components_counts_no_more_than_a_steady_look_ahead(forecaster):
+    steady, plan = 0.2 * noise(3, seed=2), plan_for(forecaster.history)
+    strayed = replace(look_ahead(steady, steady[-1] + 0.1 * noise(1, seed=3)[0], intervenes=True), only_freezes=True)
+    # These look-aheads foresee nothing, and the rehearsal shows it.
+    assert np.abs(forecaster.default(plan, strayed) - forecaster.default(plan, look_ahead(steady))).max() < 0.06

@@ -2,6 +2,7 @@
 
 import json
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,8 @@ TABLE = Exposure(pd.DataFrame({"step": [10.0, 40], "learning_rate": [0.1, 0.2], 
 
 def planned(plan, exposure=TABLE):
     schedule = Schedule(exposure, [Checkpoint(step, "/none") for step in (0, 10, 20)])
-    return make_request([0, 10, 20], ForecastConfig(plans={"x": plan}), schedule, ["a", "C"]).plans["x"]
+    source = SimpleNamespace(steps=[0, 10, 20], table=pd.DataFrame({"domain": ["a", "C"]}))
+    return make_request(source, ForecastConfig(plans={"x": plan}), schedule).plans["x"].exposure
 
 
 @pytest.mark.parametrize(
