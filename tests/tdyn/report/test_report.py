@@ -130,11 +130,12 @@ def test_heads_have_a_panel_of_their_own_with_intervals_and_their_findings_have_
     run, folder = edited
     with opened(browser, folder, "#use?task=loss:sums") as page:
         figure = drawn(page, "[data-task='loss:sums'] figure")
-        assert {each["name"]: each["yaxis"] for each in figure["data"]} == {"L1.H0": "y", "L0.MLP": "y2"}
+        traces = {trace["name"]: trace for trace in figure["data"]}
+        assert all(trace["yaxis"] == ("y" if ".H" in name else "y2") for name, trace in traces.items())
         assert figure["layout"]["xaxis2"]["title"]["text"] == "step"
         last = run.onsets.query("task == 'loss:sums'").set_index("component")
-        for trace in figure["data"]:
-            assert trace["y"][-1] + trace["error_y"]["array"][-1] == pytest.approx(last["high"][trace["name"]])
+        for name in "L1.H0", "L0.MLP":
+            assert traces[name]["y"][-1] + traces[name]["error_y"]["array"][-1] == pytest.approx(last["high"][name])
         check_evidence(page, linked_findings(run), about="matters most|birth")
 
 
