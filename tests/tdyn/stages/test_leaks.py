@@ -112,7 +112,12 @@ def leak_into_the_look_ahead(monkeypatch, later):
 
 def leak_into_the_roles(monkeypatch, later):
     whole = RoleReader.measure
-    monkeypatch.setattr(RoleReader, "measure", lambda self, index, _: whole(self, index + 1, later()[index + 1]))
+
+    def measure(reader, index, _):
+        following = min(index + 1, 5)  # scoring also measures the last checkpoint
+        return whole(reader, following, later()[following])
+
+    monkeypatch.setattr(RoleReader, "measure", measure)
 
 
 @pytest.mark.parametrize(

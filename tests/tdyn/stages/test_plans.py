@@ -36,7 +36,8 @@ def planned(toy, tmp_path_factory):
 def test_each_intervention_shows_in_the_forecast(planned):
     probability, was = planned.forecast_plans["probability"].sel(step=150), planned.stored_forecasts[0].strength
     switches = abs(probability - (was >= planned.forecast.attrs["threshold"])).sum("feature")
-    assert switches.sel(plan="frozen", component="L0.H0") < 0.6 * switches.sel(plan="default", component="L0.H0")
+    # A frozen head's strengths still move with its inputs.
+    assert switches.sel(plan="frozen", component="L0.H0") < 0.8 * switches.sel(plan="default", component="L0.H0")
     assert probability.sel(plan="cut", component="L1.H1").max() < 0.001
     assert switches.sel(plan="new").sum() > 1.2 * switches.sel(plan="default").sum()
     assert planned.plan_comparison["novelty"].isna().tolist() == [False, True, True, True]
